@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from functools import cache
 from itertools import groupby, pairwise
 
-from .outline import Layer
+from .outline import GENERIC_KINDS, Layer
 
 # %% ../../nbs/graph/blocks.ipynb #73741afa
 def links(units: Sequence[Layer]) -> tuple[list[tuple[int, int]], dict[Layer, list[int]]]:
@@ -72,7 +72,7 @@ class Blocks:
         )
 
     def _is_block(self, layer: Layer) -> bool:
-        wraps_one = len(layer.children) == 1 and layer.children[0].children
+        wraps_one = len(layer.children) == 1 and self.is_stage(layer)
         return bool(layer.children) and not wraps_one and not self._holds_blocks(layer)
 
     def _holds_blocks(self, layer: Layer) -> bool:
@@ -84,6 +84,9 @@ class Blocks:
     def _is_stage(self, group: Layer) -> bool:
         blocks = group.children
         alike = len({block.kind for block in blocks}) == 1 and all(map(self._is_block, blocks))
+        if len(blocks) == 1:
+            lists_blocks = group.kind in GENERIC_KINDS or "stage" in group.kind.lower()
+            alike = alike and lists_blocks and blocks[0].kind not in GENERIC_KINDS
         return alike and _in_series(blocks) and not self._leaks(blocks)
 
     def _leaks(self, blocks: Sequence[Layer]) -> bool:
@@ -102,7 +105,7 @@ class Blocks:
 
     def _parts(self, group: Layer) -> list[Layer]:
         """The children of `group`, with long runs of blocks made into stages."""
-        if group is self.scope and len(group.children) <= _ALL_LEAVES:
+        if self.is_stage(group) or (group is self.scope and len(group.children) <= _ALL_LEAVES):
             return group.children
         parts: list[Layer] = []
         for key, found in groupby(
@@ -110,8 +113,8 @@ class Blocks:
         ):
             run = list(found)
             stage = Layer(
-                run[0].path,
-                run[0].label,
+                f"{run[0].path}–{run[-1].path}",
+                group.label,
                 "run",
                 children=run,
                 inputs=run[0].inputs,
@@ -138,8 +141,29 @@ class Blocks:
             chains = [chain for chain in chains if len(chain.leaves) == 1]
         return [part for unit in units for part in (unit.leaves if unit in chains else [unit])]
 
+    def _is_wrapper(self, unit: Layer, neighbours: int) -> bool:
+        """Whether `unit` holds most of the model, or little more than one stage."""
+        if not unit.children or unit.kind == "run":
+            return False
+        if neighbours == 1:
+            return True
+        parts = self.parts(unit)
+        if self.is_stage(unit) or neighbours + len(parts) > _LONG_STRIP:
+            return False
+        around_stage = (
+            len(parts) <= 2 and self.is_stage(parts[-1]) and self.repeats(unit) and is_chain(parts)
+        )
+        return around_stage or len(unit.leaves) * 2 > len(self.scope.leaves)
+
+    def block_count(self, group: Layer) -> int:
+        """How many blocks `group` has, if it is a stage or directly holds stages."""
+        stages = (
+            [group] if self.is_stage(group) else self.parts(group) if self.repeats(group) else []
+        )
+        return sum(len(stage.children) for stage in stages if self.is_stage(stage))
+
     def overview(self) -> list[Layer]:
-        """The top level, with any wrapper that holds most of the model opened up."""
+        """The top level, with wrappers and short one-off chains opened up."""
         leaves = self.scope.leaves
         if len(leaves) <= (
             _ALL_LEAVES if self.repeats(self.scope) or not self.scope.path else _WHOLE_BLOCK
@@ -150,20 +174,9 @@ class Blocks:
             if len(alike) == len(set(alike)) or self.scope.path:
                 return leaves
         units = self.parts(self.scope)
-        while True:
-            big = max(units, key=lambda unit: len(unit.leaves))
-            if (
-                len(big.leaves) * 2 <= len(leaves)
-                or not big.children
-                or (self.is_stage(big) and len(big.children) > 1 and len(units) > 1)
-                or big.kind == "run"
-            ):
-                break
-            if len(units) > 1 and len(units) + len(self.parts(big)) > _LONG_STRIP:
-                break
-            units = [
-                part for unit in units for part in (self.parts(big) if unit is big else [unit])
-            ]
+        while wrapper := next((unit for unit in units if self._is_wrapper(unit, len(units))), None):
+            at = units.index(wrapper)
+            units = [*units[:at], *self.parts(wrapper), *units[at + 1 :]]
         kinds = Counter(unit.kind for unit in units)
         one_offs = [
             u for u in units if not self.is_stage(u) and (kinds[u.kind] == 1 or len(u.leaves) <= 2)
@@ -184,7 +197,10 @@ class Blocks:
         return layer.kind, tuple(map(self.signature, units)), frozenset(edges), fed
 
     def distinct(self, units: Sequence[Layer]) -> list[list[Layer]]:
-        """Every block in or under `units` that needs a panel, grouped with its equals."""
+        """Every block in or under `units` that needs a panel, grouped with its equals.
+
+        Blocks that branch come first: they say more than a convolution with its norm does.
+        """
         found: dict[Hashable, list[Layer]] = {}
         while units:
             blocks = [
@@ -196,4 +212,4 @@ class Blocks:
             for block in blocks:
                 found.setdefault(self.signature(block), []).append(block)
             units = [unit for block in blocks for unit in self.units(block)]
-        return list(found.values())
+        return sorted(found.values(), key=lambda equals: is_chain(equals[0].leaves))

@@ -7,6 +7,7 @@ __all__ = ['Opaque', 'to_network', 'explode']
 
 # %% ../../nbs/graph/capture.ipynb #0ff4d03c
 import inspect
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, overload
@@ -88,14 +89,17 @@ class _Capture:
 
     def open(self, module: nn.Module, call: Node) -> Network:
         """`module` as a network of its children, as they are."""
-        if isinstance(module, Network) and is_open(module):
+        network: Network
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Untraceable("is TorchScript")
+        if isinstance(module, Network) and bool(is_open(module)):
             module._checked_plan()
             network, wiring = shallow_copy(module), module._wiring
         elif _registered(module):
             wiring = _declared_wiring(module, network := _mirror(module))
         elif type(module).forward is nn.Sequential.forward:
             network, wiring = _mirror(module), _chain_wiring(module)
-        elif is_layer(module) or isinstance(module, torch.jit.ScriptModule | Wired):
+        elif is_layer(module) or isinstance(module, Wired):
             raise Untraceable("is that of a single layer")
         else:
             network = _mirror(module)
@@ -152,6 +156,8 @@ class Opaque(Network):
 
     def __init__(self, model: nn.Module, reason: str) -> None:
         Wired.__init__(self)
+        if isinstance(model, torch.jit.ScriptModule):
+            model = nn.Sequential(OrderedDict(scripted=model))
         whole = shallow_copy(model)
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
         vars(self).update(

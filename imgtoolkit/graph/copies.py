@@ -103,7 +103,7 @@ def stand_in(model: ModuleT, *, meta: bool = False, memo: dict[int, Any] | None 
         duplicate(module._parameters)
         duplicate(module._buffers)
     for module in plain:
-        own = vars(module) | ({"cache": {}} if "_plan" in vars(module) else {})
+        own: dict[str, Any] = vars(module) | ({"cache": {}} if "_plan" in vars(module) else {})
         own.pop("_compiled_call_impl", None)
         # Plans and wirings never change, so they can be shared.
         fixed = ("_plan", "_wiring")

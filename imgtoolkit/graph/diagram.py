@@ -16,7 +16,6 @@ from torch import nn
 from ..core.arguments import check_choice, check_number
 from .blocks import Blocks, links
 from imgtoolkit.graph.captions import (
-    GENERIC_KINDS,
     block_titles,
     count_text,
     facts,
@@ -29,7 +28,7 @@ from imgtoolkit.graph.captions import (
 from .capture import to_network
 from .copies import check_model, unwrap
 from .executor import Wired
-from .outline import Layer, Outline, Weight, outline_of_wiring
+from .outline import GENERIC_KINDS, Layer, Outline, Weight, outline_of_wiring
 from .record import record
 from ..viz.colors import FAMILY_COLORS, SHARE_COLORS, ColorMap, share_band
 from ..viz.dot import DEFAULT_WIDTH, Drawing, Panel
@@ -52,15 +51,22 @@ class _Painter:
         self.palette = FAMILY_COLORS if color_by == "type" else SHARE_COLORS
         self.total = max(self.cost(outline.root), 1)
         self.used: set[str] = set()
+        self.drawn: dict[str, Layer] = {}
 
     def cost(self, layer: Layer) -> int:
         return layer.flops if self.color_by == "flops" else layer.n_params
 
     def box(self, layer: Layer, scope: Layer, frames: _Frames = ()) -> Box:
-        is_stage = self.blocks.is_stage(layer)
-        lines = group_lines(layer, scope, is_stage) if layer.children else leaf_lines(layer, scope)
+        is_stage, self.drawn[layer.path] = self.blocks.is_stage(layer), layer
+        lines = (
+            group_lines(layer, scope, is_stage, self.blocks.block_count(layer))
+            if layer.children
+            else leaf_lines(layer, scope)
+        )
         if self.cost(layer) and (layer.family != "norm" or self.color_by != "type"):
-            lines.append(count_text(self.cost(layer)) + " FLOPs" * (self.color_by == "flops"))
+            # A small bare number would read as a shape.
+            unit = " FLOPs" if self.color_by == "flops" else " params" * (self.cost(layer) < 1000)
+            lines.append(count_text(self.cost(layer)) + unit)
         shared = any(leaf.shared for leaf in layer.leaves)
         lines.append(", ".join(["frozen"] * layer.frozen + ["shared"] * shared))
         family = "stage" if is_stage else layer.family
@@ -138,14 +144,20 @@ def _overview(painter: _Painter, notes: list[str]) -> tuple[Flowchart, list[Pane
     # The first of a stage is often the odd one out in its widths, so the second is shown.
     shown = [equals[min(1, len(equals) - 1)] for equals in distinct[:MAX_PANELS]]
     panels = []
-    for title, block, equals in zip(block_titles(shown), shown, distinct, strict=False):
+    for title, block, equals in zip(
+        block_titles(distinct[:MAX_PANELS]), shown, distinct, strict=False
+    ):
         remark = where_text([other.label for other in equals])
         if len(equals) > 1:
             title += f" ×{len(equals)}"
             remark += (
                 f" · {'shapes' if painter.outline.measured else 'sizes'} of {shorten(block.label)}"
             )
-        panels.append(Panel(title, remark, painter.chart(blocks.units(block), block)))
+        panels.append(
+            Panel(
+                title, "" if remark == title else remark, painter.chart(blocks.units(block), block)
+            )
+        )
     return painter.chart(strip, blocks.scope), panels
 
 
@@ -268,7 +280,10 @@ class Diagram(Drawing):
             leaf.family == "other" and leaf.n_params for leaf in scope.leaves
         ):
             notes.append("Give draw() an example to see shapes, and inside the grey boxes.")
-        title = shorten(scope.kind if is_root else f"{scope.label} · {scope.kind}", 80)
+        self._drawn = painter.drawn
+        title = shorten(
+            " · ".join(filter(None, (scope.path, scope.kind * (scope.kind != "run")))), 80
+        )
         first = Panel(title, " · ".join(totals), chart)
         super().__init__(
             [first, *panels], painter.legend(), direction=direction, width=width, notes=notes

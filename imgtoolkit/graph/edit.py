@@ -244,9 +244,11 @@ def _redirect(site: Site, new: Source) -> None:
         moves: dict[Source, Source] = {
             site.path.removeprefix(prefix): f"{own_prefix}{new}".removeprefix(prefix)
         }
-        network._wiring = network._wiring.rewired(
-            lambda source, moves=moves: moves.get(source, source)
-        )  # type: ignore[misc]
+        network._wiring = network._wiring.rewired(partial(_moved, moves))
+
+
+def _moved(moves: Mapping[Source, Source], source: Source) -> Source:
+    return moves.get(source, source)
 
 
 def insert_after(network: Network, which: Selector, new: Replacement, name: str | None) -> Network:

@@ -74,7 +74,7 @@ class Wired(nn.Module):
         values = (
             [*args, *[kwargs[key] for key in keywords], *blanks] if keywords else [*args, *blanks]
         )
-        watched, children = caches or wanted, self._modules
+        watched, children = len(caches) + len(wanted), self._modules
         for step in steps:
             name, target, reads, sources, named, slot, taps, frees = step
             try:

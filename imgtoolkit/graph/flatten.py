@@ -51,7 +51,7 @@ def flatten(
     for step in network._checked_plan().steps:
         node = wiring.nodes[step.name].rewired(partial(_follow, aliases=aliases))
         child = None if node.reads else fetch(network, node.target)
-        if max_levels == 0 or not isinstance(child, Network) or not is_open(child) or keep(child):
+        if max_levels == 0 or not is_open(child) or not isinstance(child, Network) or keep(child):
             nodes[step.name], aliases[step.name] = node, step.name
             continue
         inner, inner_aliases = flatten(child, max_levels - 1, keep)

@@ -56,7 +56,7 @@ class Network(Wired):
         nn.Module.__setattr__(owner, key, to_module(node, str(path)))
 
     def __contains__(self, path: object) -> bool:
-        return path in node_paths(self)
+        return path in set(node_paths(self))
 
     def _has_node(self, name: str) -> bool:
         return "_wiring" in vars(self) and name in self._wiring.nodes and name not in self._modules
@@ -166,10 +166,7 @@ def _as_dict(network: Network) -> dict[str, tuple[Any, Any]]:
     for name, node in network._wiring.nodes.items():
         *folders, key = node.target
         module = _Attribute(fetch(network, tuple(folders)), key) if node.reads else network[name]
-        keyed = {
-            **dict(enumerate(map(ref, node.args))),
-            **{k: ref(v) for k, v in node.kwargs.items()},
-        }
+        keyed = {key: ref(source) for key, source in (*enumerate(node.args), *node.kwargs.items())}
         graph[name] = module, keyed if node.kwargs else list(keyed.values())
     if graph and network._wiring.output != next(reversed(graph)):
         graph[unique_name("output", graph)] = nn.Identity(), [ref(network._wiring.output)]

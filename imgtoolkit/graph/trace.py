@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import BuiltinMethodType, CodeType, FrameType, MethodType
 from typing import Any
 
 import torch
@@ -73,6 +73,12 @@ def _habits(code: CodeType) -> _Habits:
     return habits
 
 
+def _is_custom_backward(value: Any) -> bool:
+    """Whether `value` is some autograd function's `apply`, under another name."""
+    owner = value.__self__ if type(value) in (BuiltinMethodType, MethodType) else None
+    return issubclass(type(owner), type(torch.autograd.Function))
+
+
 def _is_library(frame: FrameType) -> bool:
     home = frame.f_globals.get("__name__", "")
     is_ours = frame.f_globals is globals() and frame.f_code.co_qualname.startswith("_")
@@ -82,12 +88,13 @@ def _is_library(frame: FrameType) -> bool:
 class _Proxy(fx.Proxy):
     def _note_type_test(self, frame: FrameType) -> None:
         tracer: Any = self.tracer
+        is_user = not _is_library(frame)
         if frame.f_code.co_name == "is_tensor" or (
-            not _is_library(frame) and frame.f_lineno in _habits(frame.f_code).type_test_lines
+            is_user and frame.f_lineno in _habits(frame.f_code).type_test_lines
         ):
             tracer.problem = "tests the type of a value"
-        elif frame.f_globals.get("__name__") == "torch.autograd.function":
-            tracer.problem = "has a custom backward pass"
+        elif is_user or frame.f_globals.get("__name__") == "torch.autograd.function":
+            tracer.check_callers()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -155,6 +162,11 @@ class _Tracer(fx.Tracer):
         return lambda: root_fn(self.root, *args, **kwargs), []
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        self.check_callers()
+        return super().create_node(*args, **kwargs)
+
+    def check_callers(self) -> None:
+        """Note a problem with any user function that is running."""
         if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             self.problem = "changes the gradient or autocast mode"
         frame: FrameType | None = sys._getframe(1)
@@ -162,12 +174,14 @@ class _Tracer(fx.Tracer):
             if not _is_library(frame):
                 habits = _habits(frame.f_code)
                 self.problem = self.problem or habits.problem
+                named = (*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names))
+                if any(map(_is_custom_backward, named)):
+                    self.problem = "has a custom backward pass"
                 for name in habits.compared_to_none:
                     value = frame.f_locals.get(name)
                     if type(value) is _Proxy and value.node.op in ("placeholder", "call_module"):
                         self.problem = f"tests whether `{name}` is None"
             frame = frame.f_back
-        return super().create_node(*args, **kwargs)
 
 
 def _may_edit_lists(module: nn.Module) -> bool:

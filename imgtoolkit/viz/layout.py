@@ -78,7 +78,7 @@ def _choose_rows(chart: Flowchart, shapes: list[Placed], width: float) -> list[i
     best: list[tuple[float, list[int]]] = [(0, [])]
     for end in range(1, len(columns) + 1):
         cut = len({a for a, b in chart.edges if column[a] < end <= column[b]})
-        options = []
+        options: list[tuple[float, list[int]]] = []
         for start in range(end - 1, -1, -1):
             connectors = (18 + _GAP) * ((start > 0) + (end < len(columns)))
             spare = 1 - (right[end - 1] - left[start] + connectors) / width

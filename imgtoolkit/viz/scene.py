@@ -152,7 +152,8 @@ def to_file_bytes(scene: Scene, output: str) -> bytes:
     graph = pydot.Dot(dpi=72 * scale, pad=0.1, bgcolor="white")
     for index, shape in enumerate(scene.shapes):
         box = shape.box
-        look = box_attributes(box) | {"color": dot_text(_HIGHLIGHT if box.highlight else _LINE)}
+        look = box_attributes(box)
+        look["color"] = dot_text(_HIGHLIGHT if box.highlight else _LINE)
         if box.style in ("frame", "heading"):
             look |= {
                 "label": dot_text(box.lines[0])[:-1] + '\\l"',
@@ -162,9 +163,9 @@ def to_file_bytes(scene: Scene, output: str) -> bytes:
         if box.style == "heading":
             look |= {"shape": "plaintext", "fontsize": HEADING_SIZE}
         centre = f'"{shape.x + shape.width / 2:.1f},{-shape.y - shape.height / 2:.1f}"'
-        size = {"width": shape.width / 72, "height": shape.height / 72, "fixedsize": "shape"}
+        look |= {"width": shape.width / 72, "height": shape.height / 72, "fixedsize": "shape"}
         margin = '"0.08,0.03"' if box.style == "frame" else "0"
-        graph.add_node(pydot.Node(f"n{index}", pos=centre, margin=margin, **size, **look))
+        graph.add_node(pydot.Node(f"n{index}", pos=centre, margin=margin, **look))
     for arrow in scene.arrows:
         *curve, tip = (f"{x:.1f},{-y:.1f}" for x, y in arrow)
         route = f'"e,{tip} {" ".join(curve)}"'

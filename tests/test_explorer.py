@@ -1,0 +1,92 @@
+"""The network explorer's state, driven through its controls."""
+
+import ipywidgets as widgets
+import pytest
+import torch
+from torch import nn
+from torchvision import models
+
+from imgtoolkit.models.xresnet import XResNet
+from imgtoolkit.widgets.network import network_explorer
+
+BATCH = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+def control(explorer, label):
+    rows = (row.children for row in explorer.children if isinstance(row, widgets.Box))
+    return next(c for row in rows for c in row if getattr(c, "description", "") == label)
+
+
+def click(explorer, path):
+    assert f'data-path="{path}"' in explorer._picture.html
+    explorer._picture._handle_custom_msg({"path": path}, [])
+
+
+@pytest.fixture
+def model():
+    return XResNet(1, [2, 1], c_out=3)
+
+
+def test_clicks_open_blocks_and_select_layers(model):
+    explorer = network_explorer(model, (3, 32, 32))
+    assert isinstance(explorer, widgets.Box) and explorer.selected is None
+    for path in ("stage1", "stage1.1", "stage1.1.convs.0.conv"):
+        click(explorer, path)
+    assert (explorer.opened, explorer.selected) == ("stage1.1", "stage1.1.convs.0.conv")
+    assert explorer.details["params"] == 64 * 64 * 9
+    assert explorer.details["flops"] == 2 * 64 * 64 * 9 * 8 * 8
+    assert control(explorer, "Layer").value == explorer.selected
+    for parent in ("stage1", ""):
+        control(explorer, "Up").click()
+        assert explorer.opened == parent
+    assert control(explorer, "Up").disabled
+
+
+def test_a_run_of_blocks_opens_too():
+    explorer = network_explorer(models.mobilenet_v2(width_mult=0.1), (3, 64, 64))
+    click(explorer, "features.7–features.13")
+    click(explorer, "features.8")
+    assert explorer.opened == "features.8"
+    explorer.opened = "features.7–features.13"
+    control(explorer, "Up").click()
+    assert explorer.opened == "features"
+
+
+def test_controls_change_the_diagram_and_python_changes_the_controls(model):
+    explorer, seen = network_explorer(model, (3, 32, 32)), set()
+    seen.add(explorer.diagram.html())
+    changes = {"Depth": 2, "Direction": "TB", "Colour by": "flops", "Search": "AvgPool2d"}
+    for label, value in changes.items():
+        control(explorer, label).value = value
+        seen.add(explorer.diagram.html())
+    assert len(seen) == 5 and explorer.diagram.html() in explorer._picture.html
+    assert explorer.matches == ["stage2.0.shortcut.pool", "avgpool"]
+    control(explorer, "Layer").index = 1
+    assert explorer.selected == "stage2.0.shortcut.pool"
+    explorer.search, explorer.depth, explorer.selected = "", 99, "stem"
+    control(explorer, "Open block").click()
+    assert explorer.opened == "stem" and control(explorer, "Depth").value == explorer.depth == 5
+    with pytest.raises(ValueError, match="nearest is 'stem'"):
+        explorer.selected = "stme"
+
+
+def test_statistics_are_the_real_activations_and_follow_training(model):
+    explorer = network_explorer(model, BATCH)
+    assert model.training and model.stem[0].bn.num_batches_tracked == 0
+    explorer.selected = "stem"
+    for _ in range(2):
+        with torch.no_grad():
+            out = model.eval().stem(BATCH)
+        expected = {"mean": out.mean(), "max": out.max(), "zeros": (out == 0).float().mean()}
+        for name, value in expected.items():
+            assert explorer.details[name] == pytest.approx(value.item(), rel=1e-4)
+        nn.init.normal_(model.stem[2].bn.bias)
+        control(explorer, "Measure again").click()
+
+
+def test_names_stay_text():
+    model = nn.Sequential()
+    model.add_module("<img src=x>", nn.ReLU())
+    explorer = network_explorer(model)
+    explorer.selected = "<img src=x>"
+    assert "<img src=x" not in explorer._details.value + explorer._picture.html
