@@ -30,6 +30,8 @@ def model():
 def test_clicks_open_blocks_and_select_layers(model):
     explorer = network_explorer(model, (3, 32, 32))
     assert isinstance(explorer, widgets.Box) and explorer.selected is None
+    click(explorer, "stage2")
+    control(explorer, "Up").click()
     for path in ("stage1", "stage1.1", "stage1.1.convs.0.conv"):
         click(explorer, path)
     assert (explorer.opened, explorer.selected) == ("stage1.1", "stage1.1.convs.0.conv")

@@ -72,7 +72,7 @@ class FileFinder:
 def apply_split_files(listing: Listing, files: dict[str, StrPath], encoding: str | None) -> Listing:
     """The entries of `listing` that `{split: file}` names, in the files' order."""
     known = {entry.path: entry for entry in listing.entries}
-    parts = {path: path.removeprefix(f"{listing.root}{os.sep}").split(os.sep) for path in known}
+    parts = {path: Path(path).relative_to(listing.root).parts for path in known}
     endings = _index(
         ("/".join(names[i:]), path) for path, names in parts.items() for i in range(len(names))
     )

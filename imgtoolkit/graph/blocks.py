@@ -126,12 +126,16 @@ class Blocks:
 
     def _units(self, block: Layer) -> list[Layer]:
         """What the panel of `block` shows: all its leaves if they are few, else its parts."""
-        if len(block.leaves) <= _WHOLE_BLOCK and not self.repeats(block):
+        # Many long branches side by side would wrap into a tangle.
+        is_wide = len(block.leaves) > _ALL_LEAVES and any(
+            len(child.sources) > 2 for child in block.children
+        )
+        if len(block.leaves) <= _WHOLE_BLOCK and not self.repeats(block) and not is_wide:
             return block.leaves
         units = self.parts(block)
         while len(units) == 1 and units[0].children and not self.is_stage(units[0]):
             units = self.parts(units[0])
-        return self._open_chains(units, _PANEL, _PANEL)
+        return self._open_chains(units, 1 if is_wide else _PANEL, _PANEL)
 
     def _open_chains(self, units: list[Layer], longest: int, room: int) -> list[Layer]:
         chains = [
@@ -153,14 +157,16 @@ class Blocks:
         around_stage = (
             len(parts) <= 2 and self.is_stage(parts[-1]) and self.repeats(unit) and is_chain(parts)
         )
-        return around_stage or len(unit.leaves) * 2 > len(self.scope.leaves)
+        return around_stage or len(unit.leaves) > 0.6 * len(self.scope.leaves)
 
     def block_count(self, group: Layer) -> int:
         """How many blocks `group` has, if it is a stage or directly holds stages."""
-        stages = (
-            [group] if self.is_stage(group) else self.parts(group) if self.repeats(group) else []
+        if self.is_stage(group):
+            return len(group.children)
+        stages = (part for part in self.parts(group) if self.is_stage(part))
+        return sum(
+            len(stage.children) for stage in stages if stage.kind == "run" or self.repeats(stage)
         )
-        return sum(len(stage.children) for stage in stages if self.is_stage(stage))
 
     def overview(self) -> list[Layer]:
         """The top level, with wrappers and short one-off chains opened up."""
@@ -174,6 +180,8 @@ class Blocks:
             if len(alike) == len(set(alike)) or self.scope.path:
                 return leaves
         units = self.parts(self.scope)
+        if len(units) > 1 and self.is_stage(self.scope):
+            return units
         while wrapper := next((unit for unit in units if self._is_wrapper(unit, len(units))), None):
             at = units.index(wrapper)
             units = [*units[:at], *self.parts(wrapper), *units[at + 1 :]]

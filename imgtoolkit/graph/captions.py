@@ -143,6 +143,7 @@ def _block_name(block: Layer, count: int) -> str:
 
 def _extras(block: Layer, plain: Layer) -> list[str]:
     known = {relative(layer, plain) for layer in plain.walk()}
+    words = {re.split("[./]", layer.label)[-1] for layer in plain.walk()}
     classes = {layer.kind for layer in plain.walk() if layer.children} | set(GENERIC_KINDS)
 
     def beyond(group: Layer) -> list[str]:
@@ -155,7 +156,7 @@ def _extras(block: Layer, plain: Layer) -> list[str]:
                 names += beyond(child)
             elif child.is_function and child.family == "merge":
                 names.append("skip" if "add" in child.kind else name)
-            elif not name.isdigit():
+            elif not name.isdigit() and name not in words:
                 names.append(name)
         return names
 
@@ -163,10 +164,11 @@ def _extras(block: Layer, plain: Layer) -> list[str]:
         "",
         *(leaf.kernel for leaf in plain.leaves),
     }
-    return [
-        *list(dict.fromkeys(beyond(block)))[:3],
-        *sorted(kernels - {"1×1"} if beyond(block) else kernels),
-    ]
+    names = list(dict.fromkeys(beyond(block)))[:3]
+    convs = [sum(leaf.family == "conv" for leaf in layer.leaves) for layer in (block, plain)]
+    if not names and convs[0] != convs[1]:
+        names = [f"{convs[0]} convs"]
+    return [*names, *sorted(kernels - {"1×1"} if names else kernels)]
 
 
 def block_titles(groups: Sequence[Sequence[Layer]]) -> list[str]:

@@ -7,7 +7,6 @@ __all__ = ['Shape', 'GENERIC_KINDS', 'Weight', 'Layer', 'Outline', 'Origin', 'me
            'outline_of_wiring']
 
 # %% ../../nbs/graph/outline.ipynb #d2724dbc
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -154,10 +153,12 @@ class Sketch:
         self.model, self.separator = model, "/" if isinstance(model, Wired) else "."
         self.frames = [_Frame(model, Layer("", "", kind_of(model)))]
         self.inputs: list[Layer] = []
+        self._unnamed: set[Layer] = set()
         self._uses: dict[Layer, tuple[nn.Parameter, ...]] = {}
 
     def add_input(self, name: str) -> Origin:
         self.inputs.append(Layer(name, name, "input", "input"))
+        self._unnamed.add(self.inputs[-1])
         return Origin((self.inputs[-1],))
 
     def _add(self, parent: Layer, name: str, kind: str) -> Layer:
@@ -182,28 +183,22 @@ class Sketch:
         """End a call that is drawn as one box, or not at all. Returns the origin of its result."""
         frame = self.frames.pop()
         module, layer = frame.module, frame.layer
-        name = layer.label.split(self.separator)[-1]
-        is_generated = isinstance(module, Call) and re.fullmatch(
-            rf"i?{re.escape(name.rstrip('0123456789').strip('_'))}", module.name.strip("_")
-        )
         if (
             isinstance(module, Port)
-            and set(origin.layers) <= set(self.inputs)
             and len(origin.layers) == 1
-            and not origin.layers[0].settings
+            and origin.layers[0] in self._unnamed
         ):
-            origin.layers[0].label = origin.layers[0].path = origin.layers[0].settings = layer.label
+            self._unnamed.remove(source := origin.layers[0])
+            source.label = source.path = layer.label
             return origin
-        if is_silent(
-            module,
-            named=not is_generated
-            and "_kind" not in vars(self.frames[-1].module)
-            and is_open(self.frames[-1].module),
-        ):
+        # A captured function is named after itself (`add_1` for `iadd`); a user's node is not.
+        stem = layer.label.split(self.separator)[-1].rstrip("0123456789").strip("_")
+        is_generated = isinstance(module, Call) and module.name.strip("_") in (stem, f"i{stem}")
+        caller = self.frames[-1].module
+        is_written = is_open(caller) and "_kind" not in vars(caller) and not is_generated
+        if is_silent(module, named=is_written) or (is_generated and not origin.layers):
             return origin
-        if is_generated and not origin.layers:
-            return origin
-        layer.is_function, layer.settings = bool(is_generated), module.extra_repr()
+        layer.is_function, layer.settings = is_generated, module.extra_repr()
         layer.kernel, layer.stride = kernel_of(module)
         return self._keep(
             layer, family_of(module), Origin(origin.layers, (*module.parameters(), *origin.weights))

@@ -23,7 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core.state import preserve_rng
 from .copies import stand_in
 from .families import REARRANGING
-from .layers import Plumbing, is_layer
+from .layers import is_layer
 from .outline import Layer, Origin, Outline, Shape, Sketch, input_name, merged
 
 # %% ../../nbs/graph/record.ipynb #6e4effcf
@@ -119,6 +119,7 @@ class _Recorder(TorchFunctionMode):
         )
         self.copies, self.batch, self.stats = copies, batch, stats
         self.quiet, self.calls = False, 0
+        self.failures: dict[Exception, str] = {}
 
     def origin(self, tensors: list[Tensor]) -> Origin:
         return merged(
@@ -152,17 +153,23 @@ class _Recorder(TorchFunctionMode):
                 self.counter.total,
             )
             origin, self.quiet = self.origin(inputs), is_leaf
-            result = forward(*args, **kwargs)
-            self.quiet, outputs = False, _tensors(result)
+            try:
+                result = forward(*args, **kwargs)
+            except Exception as error:
+                self.failures.setdefault(error, layer.label)
+                self.sketch.frames.pop()
+                raise
+            finally:
+                self.quiet = False
+            outputs = _tensors(result)
             self.measure(layer, inputs, outputs)
             if is_leaf and outputs:
                 layer.own_flops = (self.counter.total - flops) // self.batch
                 origin = self.sketch.leave_leaf(origin)
-                routed = isinstance(module, Plumbing) or not layer.sources
+                # A layer that is not drawn leaves the tensors that it hands on as they were.
+                is_drawn = layer in origin.layers
                 self.origins.update(
-                    (t, origin)
-                    for t in outputs
-                    if not (routed and t in self.origins and layer not in origin.layers)
+                    (t, origin) for t in outputs if is_drawn or t not in self.origins
                 )
             else:
                 self.sketch.frames.pop()
@@ -248,7 +255,7 @@ def _run(model: nn.Module, batches: tuple[Any, ...], *, meta: bool, stats: bool)
         raise
     except Exception as error:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
-        where = recorder.sketch.frames[-1].layer.label or type(model).__name__
+        where = recorder.failures.get(error, type(model).__name__)
         raise ValueError(
             f"The model failed in {where!r} on a batch of shape {shapes}. Give one sample's shape, "
             f"without the batch size, or a real batch. {type(error).__name__}: {error}"

@@ -35,8 +35,8 @@ from .tables import as_text_block, text_html
 
 # %% ../../nbs/viz/dot.ipynb #e2d9af88
 _STYLE = (
-    "<style>.itk-diagram .itk-inline{display:block!important}"
-    ".itk-diagram .itk-image{display:none!important}"
+    "<style>style+.itk-diagram .itk-inline{display:block!important}"
+    "style+.itk-diagram .itk-image{display:none!important}"
     ".itk-diagram summary{cursor:pointer;display:list-item}</style>"
 )
 

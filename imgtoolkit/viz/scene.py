@@ -154,16 +154,15 @@ def to_file_bytes(scene: Scene, output: str) -> bytes:
         box = shape.box
         look = box_attributes(box)
         look["color"] = dot_text(_HIGHLIGHT if box.highlight else _LINE)
+        # A point smaller, to leave room for a font that is wider than Arial.
+        look |= {"fontname": "Arial", "fontsize": FONT_SIZE - 1, "fixedsize": "shape"}
         if box.style in ("frame", "heading"):
-            look |= {
-                "label": dot_text(box.lines[0])[:-1] + '\\l"',
-                "labelloc": "t",
-                "style": "rounded",
-            }
+            look["label"] = dot_text(box.lines[0])[:-1] + '\\l"'
+            look |= {"labelloc": "t", "style": "rounded", "fixedsize": "false"}
         if box.style == "heading":
-            look |= {"shape": "plaintext", "fontsize": HEADING_SIZE}
+            look |= {"shape": "plaintext", "fontsize": HEADING_SIZE - 1}
         centre = f'"{shape.x + shape.width / 2:.1f},{-shape.y - shape.height / 2:.1f}"'
-        look |= {"width": shape.width / 72, "height": shape.height / 72, "fixedsize": "shape"}
+        look |= {"width": shape.width / 72, "height": shape.height / 72}
         margin = '"0.08,0.03"' if box.style == "frame" else "0"
         graph.add_node(pydot.Node(f"n{index}", pos=centre, margin=margin, **look))
     for arrow in scene.arrows:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: lab test lint export check-export
+
+lab: .venv/.user
+	$(BIN)/jupyter lab nbs/index.ipynb $(ARGS)
+
+# One thread per process: the notebooks and the tests each run two at a time.
+test: lint check-export
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+export: .venv/.dev
+	$(BIN)/ruff format nbs
+	$(BIN)/python scripts/export.py
+
+check-export: .venv/.dev
+	$(BIN)/python scripts/export.py --check
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.user: settings.ini pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.dev: settings.ini pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e ".[dev]"
+	touch $@ .venv/.user
