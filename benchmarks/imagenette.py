@@ -1,25 +1,99 @@
-"""Train the reference recipe: XResNet-18 with Mish and self-attention, 128 px, 5 epochs."""
+"""Accuracy and time on Imagenette: fastai's reference run, the same recipe in ours, and `fast`.
+
+The reference is XResNet-18 with Mish and self-attention, 128 px, batch 64, Ranger, 5 epochs.
+Each run is a new process with an empty cache, timed from its start to its exit.
+"""
 
 import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 
-import torch
-from common import hardware
 
-import imgtoolkit as itk
+def fastai_reference(folder: str, seed: int, device: str) -> float:
+    from common import fastai_learner, fastai_loaders
+    from fastai.torch_core import set_seed
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("folder")
-parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--device", default="cpu")
-parser.add_argument("--run-dir", help="keep the run here, and resume it if it is there")
-args = parser.parse_args()
+    set_seed(seed)
+    learn = fastai_learner(fastai_loaders(folder, device))
+    with learn.no_bar():
+        learn.fit_flat_cos(5, 6e-3, pct_start=0.72, wd=0.01)
+    return float(learn.recorder.values[-1][-1])
 
-print(hardware(args.device), flush=True)
-start = time.perf_counter()
-torch.manual_seed(args.seed)
-data = itk.ImageData.from_folder(args.folder, size=128, batch_size=64, device=args.device)
-model = itk.xresnet18(c_out=len(data.classes), sa=True, act_cls=itk.Mish)
-learn = itk.Learner(model, data, seed=args.seed, run_dir=args.run_dir)
-history = learn.fit(5, itk.flat_then_cosine(6e-3, pct_start=0.72), resume=True)
-print(f"{history.frame['accuracy'].iloc[-1]:.1%} in {time.perf_counter() - start:.0f} s")
+
+def our_reference(folder: str, seed: int, device: str, **options: object) -> float:
+    import torch
+
+    import imgtoolkit as itk
+
+    torch.manual_seed(seed)
+    data = itk.ImageData.from_folder(folder, size=128, batch_size=64, device=device, **options)
+    model = itk.xresnet18(c_out=len(data.classes), sa=True, act_cls=itk.Mish)
+    history = itk.Learner(model, data, seed=seed).fit_flat_cos(5, 6e-3, pct_start=0.72)
+    return float(history.frame["accuracy"].iloc[-1])
+
+
+def fast(folder: str, seed: int, device: str, **options: object) -> float:
+    import imgtoolkit as itk
+
+    recipe = itk.fast_recipe(folder, seed=seed, data_options={"device": device, **options})
+    return float(recipe.fit().frame["accuracy"].iloc[-1])
+
+
+RUNS = {
+    "fastai": fastai_reference,
+    "reference": our_reference,
+    "fast": fast,
+    "fast-uncached": lambda *arguments: fast(*arguments, cache=False),
+}
+
+
+def timed(name: str, seed: int, args: argparse.Namespace) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        result = Path(scratch, "accuracy")
+        command = [sys.executable, __file__, args.folder, "--device", args.device]
+        command += ["--child", name, str(seed), str(result)]
+        start = time.perf_counter()
+        subprocess.run(command, env=os.environ | {"IMGTOOLKIT_CACHE": scratch}, check=True)
+        return float(result.read_text()), time.perf_counter() - start
+
+
+def main(args: argparse.Namespace) -> None:
+    from common import hardware
+
+    kept = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
+    for name in args.runs:
+        results = kept.setdefault(name, [])
+        while len(results) < (1 if name in ("fastai", "reference") else args.seeds):
+            results.append(timed(name, len(results), args))
+            if args.keep:
+                args.keep.write_text(json.dumps(kept))
+    print(hardware(args.device))
+    for name, results in kept.items():
+        accuracies, seconds = zip(*results, strict=True)
+        line = f"{name:14} {statistics.mean(accuracies):.1%} in {statistics.mean(seconds):.0f} s"
+        line += f"  (runs: {', '.join(f'{a:.1%} in {s:.0f} s' for a, s in results)})"
+        if name != "fastai" and "fastai" in kept:
+            line += f"  {kept['fastai'][0][1] / statistics.mean(seconds):.1f}× faster"
+        print(line)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", help="holds train/ and val/")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=["fastai", "reference", "fast"])
+    parser.add_argument("--seeds", type=int, default=3, help="of the fast recipe")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--keep", type=Path, help="a JSON file of finished runs, to go on from")
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        run, run_seed, file = arguments.child
+        Path(file).write_text(str(RUNS[run](arguments.folder, int(run_seed), arguments.device)))
+    else:
+        main(arguments)

@@ -32,7 +32,9 @@ SEEDS, STEPS = range(5), 100
 def in_memory(data, batch_size, body=None):
     """One epoch's tensors, or a frozen body's features of them, to train on many times."""
     with torch.no_grad():
-        train, valid = ([(body(x) if body else x, y) for x, y in part] for part in (data.train, data.valid))
+        train, valid = (
+            [(body(x) if body else x, y) for x, y in part] for part in (data.train, data.valid)
+        )
     samples = TensorDataset(*map(torch.cat, zip(*train, strict=True)))
     return DataLoader(samples, batch_size, shuffle=True, drop_last=True), valid
 
@@ -40,13 +42,22 @@ def in_memory(data, batch_size, body=None):
 def small_cnn(activation, widths=(16, 32, 64)):
     layers, channels = [], 3
     for width in widths:
-        layers += [nn.Conv2d(channels, width, 3, 2, 1, bias=False), nn.BatchNorm2d(width), activation()]
+        layers += [
+            nn.Conv2d(channels, width, 3, 2, 1, bias=False),
+            nn.BatchNorm2d(width),
+            activation(),
+        ]
         channels = width
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * 16, 10))
 
 
 def fashion(optimizer, activation, schedule):
-    return lambda _: (in_memory(itk.sample_data(), 32), lambda: small_cnn(activation), optimizer, schedule)
+    return lambda _: (
+        in_memory(itk.sample_data(), 32),
+        lambda: small_cnn(activation),
+        optimizer,
+        schedule,
+    )
 
 
 def few_pictures(folder, count, **options):
@@ -59,7 +70,9 @@ def fine_tuning(folder):
     name = "resnet18.a1_in1k"
     model = itk.pretrained_model(name, 10).eval()
     body = nn.Sequential(*list(model.children())[:7], model.layer4[0])
-    data = in_memory(few_pictures(folder, 80, **itk.pretrained_options(name) | {"size": 64}), 32, body)
+    data = in_memory(
+        few_pictures(folder, 80, **itk.pretrained_options(name) | {"size": 64}), 32, body
+    )
 
     def make():
         block = copy.deepcopy(model.layer4[1])
@@ -86,10 +99,17 @@ def peers_suggest(frame):
     """Each peer's rule, on the loss as that peer smooths and trims it."""
     frame = frame[np.isfinite(frame["loss"])]
     kept = slice(STEPS // 10, -5)
-    lrs, losses = (torch.tensor(s.tolist()[kept]) for s in (frame["lr"], frame["loss"].ewm(alpha=0.02).mean()))
-    found = {f"fastai {rule.__name__}": rule(lrs, losses, STEPS)[0] for rule in (valley, steep, minimum)}
+    lrs, losses = (
+        torch.tensor(s.tolist()[kept]) for s in (frame["lr"], frame["loss"].ewm(alpha=0.02).mean())
+    )
+    found = {
+        f"fastai {rule.__name__}": rule(lrs, losses, STEPS)[0] for rule in (valley, steep, minimum)
+    }
     finder = LRFinder.__new__(LRFinder)
-    finder.history = {"lr": frame["lr"].tolist(), "loss": frame["loss"].ewm(alpha=0.05, adjust=False).mean().tolist()}
+    finder.history = {
+        "lr": frame["lr"].tolist(),
+        "loss": frame["loss"].ewm(alpha=0.05, adjust=False).mean().tolist(),
+    }
     with contextlib.redirect_stdout(io.StringIO()):
         return found | {"torch-lr-finder": finder.plot(ax=Figure().subplots())[1]}
 
@@ -111,7 +131,9 @@ def study(task, folder, epochs, repeats, saved):
     def accuracy(lr, seed):
         if (key := f"fit {lr:.3g} {seed}") not in saved:
             try:
-                saved[key] = 100 * learner(seed).fit(epochs, schedule(lr)).frame["accuracy"].iloc[-1]
+                saved[key] = (
+                    100 * learner(seed).fit(epochs, schedule(lr)).frame["accuracy"].iloc[-1]
+                )
             except itk.DivergenceError:
                 saved[key] = 0.0
         return saved[key]
@@ -134,7 +156,8 @@ def study(task, folder, epochs, repeats, saved):
             reached = statistics.mean(on_grid(round(2 * np.log10(lr))) for lr in lrs)
         print(
             f"  {name:16} median {lrs.median():8.2g}  spread {lrs.max() / lrs.min():6.1f}×  "
-            f"{reached - on_grid(best):+5.1f} points", flush=True,
+            f"{reached - on_grid(best):+5.1f} points",
+            flush=True,
         )
 
 

@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['Add', 'BadImageError', 'Callback', 'Chain', 'CheckpointError', 'ChunkedRandomSampler', 'ColorMap', 'Concat',
            'DALIDataLoader', 'DivergenceError', 'DotGraph', 'EarlyStopping', 'Graph', 'ImageData', 'Learner', 'Map',
-           'Mish', 'Mul', 'MultiScale', 'MultiScaleImageFolder', 'MultiScaleSampler', 'Network', 'OneCyclePolicy',
-           'PipelineOptions', 'Ranger', 'Schedule', 'SplitMerge', 'Timer', 'XResNet', 'compare', 'constant', 'cosine',
-           'draw', 'explode', 'fastai_callback', 'fastai_dataloaders', 'flat_then_cosine', 'group_by_key',
-           'imagenet_stats', 'imagenet_train_graph', 'imagenet_valid_graph', 'imagenette', 'join_schedules',
-           'load_classifier', 'lr_finder', 'make_divisible', 'mistakes', 'network_explorer', 'one_cycle',
-           'params_with_parents', 'piecewise_linear', 'pretrained_model', 'pretrained_options', 'read_image',
-           'sample_data', 'schedule_plotter', 'sequential', 'smoothed_acc', 'split_params', 'synthetic_loader',
-           'to_graph', 'to_network', 'training_view', 'union', 'warm_up', 'workbench', 'xresnet101', 'xresnet152',
-           'xresnet18', 'xresnet34', 'xresnet50']
+           'Mish', 'Mul', 'MultiScale', 'MultiScaleImageFolder', 'MultiScaleSampler', 'Muon', 'Network',
+           'OneCyclePolicy', 'PipelineOptions', 'Ranger', 'Schedule', 'SplitMerge', 'Timer', 'XResNet', 'compare',
+           'constant', 'cosine', 'draw', 'explode', 'fast_recipe', 'fastai_callback', 'fastai_dataloaders',
+           'flat_then_cosine', 'group_by_key', 'imagenet_stats', 'imagenet_train_graph', 'imagenet_valid_graph',
+           'imagenette', 'join_schedules', 'load_classifier', 'lr_finder', 'make_divisible', 'mistakes',
+           'network_explorer', 'one_cycle', 'params_with_parents', 'piecewise_linear', 'pretrained_model',
+           'pretrained_options', 'read_image', 'sample_data', 'schedule_plotter', 'sequential', 'smoothed_acc',
+           'split_params', 'synthetic_loader', 'to_graph', 'to_network', 'training_view', 'union', 'warm_up',
+           'workbench', 'xresnet101', 'xresnet152', 'xresnet18', 'xresnet34', 'xresnet50']
 
 # %% ../nbs/init.ipynb #452b628c
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/init.ipynb #a5a29801
+# %% ../nbs/init.ipynb #1a68979e
 if TYPE_CHECKING:
     from imgtoolkit.core.params import group_by_key, params_with_parents, split_params, union
     from imgtoolkit.core.timing import Timer
@@ -70,7 +70,9 @@ if TYPE_CHECKING:
     from imgtoolkit.train.learner import Learner
     from imgtoolkit.train.loop import DivergenceError
     from imgtoolkit.train.metrics import smoothed_acc
+    from imgtoolkit.train.muon import Muon
     from imgtoolkit.train.optim import OneCyclePolicy, Ranger
+    from imgtoolkit.train.recipe import fast_recipe
     from imgtoolkit.viz.colors import ColorMap
     from imgtoolkit.viz.dot import DotGraph
     from imgtoolkit.widgets.finder import lr_finder
@@ -80,6 +82,7 @@ if TYPE_CHECKING:
     from imgtoolkit.widgets.training import training_view
     from imgtoolkit.widgets.workbench import workbench
 
+# %% ../nbs/init.ipynb #6f464e4d
 _all_ = [
     "Add",
     "BadImageError",
@@ -102,6 +105,7 @@ _all_ = [
     "MultiScale",
     "MultiScaleImageFolder",
     "MultiScaleSampler",
+    "Muon",
     "Network",
     "OneCyclePolicy",
     "PipelineOptions",
@@ -115,6 +119,7 @@ _all_ = [
     "cosine",
     "draw",
     "explode",
+    "fast_recipe",
     "fastai_callback",
     "fastai_dataloaders",
     "flat_then_cosine",
@@ -154,7 +159,7 @@ _all_ = [
     "xresnet50",
 ]
 
-# %% ../nbs/init.ipynb #5eb88a25
+# %% ../nbs/init.ipynb #984b220c
 _HOMES = {
     "core.params": ["group_by_key", "params_with_parents", "split_params", "union"],
     "core.timing": ["Timer"],
@@ -201,6 +206,8 @@ _HOMES = {
     "train.loop": ["DivergenceError"],
     "train.metrics": ["smoothed_acc"],
     "train.optim": ["OneCyclePolicy", "Ranger"],
+    "train.muon": ["Muon"],
+    "train.recipe": ["fast_recipe"],
     "viz.colors": ["ColorMap"],
     "viz.dot": ["DotGraph"],
     "widgets.finder": ["lr_finder"],

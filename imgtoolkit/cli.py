@@ -47,35 +47,66 @@ def _lab(args: argparse.Namespace) -> None:
 _XRESNETS = ("xresnet18", "xresnet34", "xresnet50", "xresnet101", "xresnet152")
 
 
-def _train(args: argparse.Namespace) -> None:
-    import torch
-
+def _say(*lines: object) -> None:
     from imgtoolkit.core.distributed import world
 
-    if args.resume and not args.run_dir:
-        raise ValueError("--resume needs --run-dir, the folder of the run to continue.")
-    options: dict[str, Any] = {"batch_size": args.batch_size, "device": args.device} | (
-        {"size": args.size} if args.size else {}
-    )
+    if world().rank == 0:
+        print(*lines, sep="\n", flush=True)
+
+
+def _tour_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
+    import torch
+
+    from imgtoolkit.train.recipe import Recipe
+
     data = (
         itk.ImageData.from_folder(args.folder, **options)
         if args.folder
         else itk.sample_data(**options)
     )
-    say = print if world().rank == 0 else lambda *_, **__: None
-    say(data, *data.warnings, sep="\n", flush=True)
+    _say(data, *data.warnings)
     torch.manual_seed(args.seed)
-    model = getattr(itk, args.model)(c_out=len(data.classes), sa=True, act_cls=itk.Mish)
+    model = getattr(itk, args.model or "xresnet18")(
+        c_out=len(data.classes), sa=True, act_cls=itk.Mish
+    )
     learn = itk.Learner(model, data, run_dir=args.run_dir, seed=args.seed, progress="bar")
     lr = args.lr
     if lr is None:
-        sweep = learn.lr_find(start=1e-5, steps=60)
-        say(sweep, flush=True)
+        _say("Looking for a learning rate...")
+        _say(sweep := learn.lr_find(start=1e-5, steps=60))
         if (lr := sweep.suggestion) is None:
             raise ValueError("The sweep found no learning rate. Pass one with --lr.")
-    learn.fit(args.epochs, itk.flat_then_cosine(lr, pct_start=0.72), resume=args.resume)
+    epochs = 5 if args.epochs is None else args.epochs
+    return Recipe(learn, epochs, itk.flat_then_cosine(lr, pct_start=0.72))
+
+
+def _fast_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
+    if args.model or args.lr is not None:
+        raise ValueError("--recipe fast has its own model and rates. Leave out --model and --lr.")
+    recipe = itk.fast_recipe(
+        args.folder or itk.sample_data().root,
+        seed=args.seed,
+        epochs=args.epochs,
+        data_options=options,
+        run_dir=args.run_dir,
+        progress="bar",
+    )
+    _say(recipe.learn.data, *recipe.learn.data.warnings)
+    return recipe
+
+
+_RECIPES = {"tour": _tour_recipe, "fast": _fast_recipe}
+
+
+def _train(args: argparse.Namespace) -> None:
+    if args.resume and not args.run_dir:
+        raise ValueError("--resume needs --run-dir, the folder of the run to continue.")
+    given = {name: getattr(args, name) for name in ("size", "batch_size", "device")}
+    options = {name: value for name, value in given.items() if value is not None}
+    recipe = _RECIPES[args.recipe](args, options)
+    recipe.fit(resume=args.resume)
     if args.export:
-        say(f"Wrote {learn.export(args.export)}")
+        _say(f"Wrote {recipe.learn.export(args.export)}")
 
 # %% ../nbs/cli.ipynb #be7384e2
 def _predict(args: argparse.Namespace) -> None:
@@ -114,7 +145,8 @@ def _draw(args: argparse.Namespace) -> None:
 
         if ":" in args.model or not import_timm().is_model(args.model):
             raise ValueError(
-                f"{args.model!r} is no exported classifier, timm model or one of {', '.join(_XRESNETS)}."
+                f"{args.model!r} is no exported classifier, timm model or one of "
+                f"{', '.join(_XRESNETS)}."
             )
         model = import_timm().create_model(args.model)
         size = model.pretrained_cfg["input_size"][1:]
@@ -131,11 +163,12 @@ def _parser() -> argparse.ArgumentParser:
 
     train = commands.add_parser("train", help="train an XResNet on a folder of pictures")
     train.add_argument("folder", nargs="?", help="class folders (default: the built-in sample)")
-    train.add_argument("--model", choices=_XRESNETS, default="xresnet18")
-    train.add_argument("--epochs", type=int, default=5)
+    train.add_argument("--recipe", choices=_RECIPES, default="tour", help="(default: tour)")
+    train.add_argument("--model", choices=_XRESNETS, help="(default: xresnet18)")
+    train.add_argument("--epochs", type=int, help="(default: the recipe's)")
     train.add_argument("--lr", type=float, help="the peak rate (default: found by a sweep)")
-    train.add_argument("--size", type=int, help="pixels (default: 128, or 28 for the sample)")
-    train.add_argument("--batch-size", type=int, default=64)
+    train.add_argument("--size", type=int, help="pixels (default: the recipe's)")
+    train.add_argument("--batch-size", type=int, help="(default: the recipe's)")
     train.add_argument("--seed", type=int, default=0)
     train.add_argument("--run-dir", help="keep checkpoints and history.csv here")
     train.add_argument("--resume", action="store_true", help="continue the run in --run-dir")

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from helpers import noisy_folder
 from hypothesis import settings
 
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=40, database=None)
@@ -22,6 +23,12 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """42 pictures in three classes, which split into 33 and 9. Tests leave them as they are."""
+    return noisy_folder(tmp_path_factory.mktemp("photos"))
+
+
 @pytest.fixture(scope="module")
 def chromium():
     """Headless Chromium under Playwright: $CHROMIUM, or the one on PATH."""
@@ -30,7 +37,9 @@ def chromium():
     names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
     executable = next(filter(None, map(shutil.which, names)), None)
     if executable is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH or $CHROMIUM")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "needs Chromium on PATH or $CHROMIUM"
+        )
     quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=executable, args=quiet)

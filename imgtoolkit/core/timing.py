@@ -11,10 +11,11 @@ from collections.abc import Callable
 
 # %% ../../nbs/core/timing.ipynb #8b325ce5
 class Timer:
-    """Call it to end a lap and get its seconds. `total_time` adds up the counted laps."""
+    """Call it to end a lap and get its seconds. `times` has every lap, `total_time` the counted."""
 
     def __init__(self, synch: Callable[[], object] | None = None) -> None:
         self._synch, self.total_time = synch, 0.0
+        self.times: list[float] = []
         self._lap_start = self._now()
 
     def _now(self) -> float:
@@ -25,6 +26,7 @@ class Timer:
     def __call__(self, include_in_total: bool = True) -> float:
         now = self._now()
         lap, self._lap_start = now - self._lap_start, now
+        self.times.append(lap)
         if include_in_total:
             self.total_time += lap
         return lap

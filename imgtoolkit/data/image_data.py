@@ -213,7 +213,10 @@ class ImageData:
         encoding: str | None = None,
         **options: Any,
     ) -> Self:
-        """A CSV or TSV table of names below `root` (the table's folder); `label_sep`: multi-label."""
+        """A CSV or TSV table of file names and labels. `label_sep` makes it multi-label.
+
+        The names start from `root`, which is the table's folder unless given.
+        """
         columns = (path_column, label_column, valid_column)
         table = table_from_file(csv, columns, sep, encoding)
         return cls(

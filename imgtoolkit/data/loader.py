@@ -50,7 +50,7 @@ def _prefetched(make: Callable[[int], T], steps: range, ahead: int) -> Generator
     finally:
         worker.shutdown(cancel_futures=True)
 
-# %% ../../nbs/data/loader.ipynb #f3d752c7
+# %% ../../nbs/data/loader.ipynb #f972eca2
 class Batch(NamedTuple):
     """A step's tensors, and which of the loader's samples they show."""
 
@@ -59,7 +59,7 @@ class Batch(NamedTuple):
     y: Tensor
     rows: Indices
 
-
+# %% ../../nbs/data/loader.ipynb #f0c65c5c
 @dataclass(eq=False, repr=False)
 class ImageLoader(EpochCounter):
     """One split of an `ImageData`: re-iterable, with `len()` in batches."""
@@ -176,4 +176,5 @@ class ImageLoader(EpochCounter):
                 )
 
     def __repr__(self) -> str:
-        return f"<ImageLoader: {len(self.indices)} pictures in {len(self)} batches, {self.backend} on {self.device}>"
+        place = f"{self.backend} on {self.device}"
+        return f"<ImageLoader: {len(self.indices)} pictures in {len(self)} batches, {place}>"

@@ -23,7 +23,8 @@ from .spreadsheets import Row, read_rows
 
 # %% ../../nbs/data/tables.ipynb #84b020dd
 _PATH_NAMES = {
-    "path", "filepath", "file", "filename", "fname", "image", "img", "imagepath", "imgpath", "imagename", "imagefile", "imageid", "id", "name",
+    "path", "filepath", "file", "filename", "fname", "image", "img", "imagepath", "imgpath",
+    "imagename", "imagefile", "imageid", "id", "name",
 }  # fmt: skip
 _LABEL_NAMES = {
     "label",
@@ -38,7 +39,8 @@ _LABEL_NAMES = {
 }
 _TRAIN_FLAG_NAMES = {"istrain", "train", "training", "istraining"}
 _VALID_NAMES = _TRAIN_FLAG_NAMES | {
-    "isvalid", "isval", "isvalidation", "valid", "val", "validation", "split", "set", "subset", "partition",
+    "isvalid", "isval", "isvalidation", "valid", "val", "validation",
+    "split", "set", "subset", "partition",
 }  # fmt: skip
 
 

@@ -192,7 +192,7 @@ def _flat(painter: _Painter, depth: int, notes: list[str]) -> Flowchart:
         )
     return painter.chart(units, scope, frames)
 
-# %% ../../nbs/graph/diagram.ipynb #33d5f681
+# %% ../../nbs/graph/diagram.ipynb #3851afe9
 def _table(outline: Outline) -> pd.DataFrame:
     rows: list[dict[str, Any]] = []
     left = dict.fromkeys(outline.weights)
@@ -294,7 +294,7 @@ class Diagram(Drawing):
         """A row for each layer: path, type, family, shapes, parameters and FLOPs."""
         return _table(self._outline)
 
-
+# %% ../../nbs/graph/diagram.ipynb #1092a125
 def outline_of(model: nn.Module, example: Any, *, stats: bool = False) -> Outline:
     """The outline from a recorded pass or, with no example, from the model's structure."""
     check_model(model)

@@ -108,7 +108,7 @@ def merged(origins: Iterable[Origin]) -> Origin:
         tuple(layers), tuple({id(w): w for origin in listed for w in origin.weights}.values())
     )
 
-# %% ../../nbs/graph/outline.ipynb #b43d9690
+# %% ../../nbs/graph/outline.ipynb #31da86ac
 class _Frame:
     """A module that is running, and the names of the modules under it."""
 
@@ -145,7 +145,7 @@ class _Frame:
         levels = [fetch(self.module, target[: n + 1]) for n in range(len(names) - 1)]
         return list(zip(names, [*levels, module], strict=True))
 
-
+# %% ../../nbs/graph/outline.ipynb #e36f338e
 class Sketch:
     """An outline in the making."""
 

@@ -47,7 +47,7 @@ class _FastaiLoader:
 
 
 def fastai_dataloaders(data: ImageData | tuple[Any, Any]) -> Any:
-    """fastai `DataLoaders` over an `ImageData` or a `(train, valid)` pair. Give fastai a `loss_func`."""
+    """fastai `DataLoaders` over an `ImageData` or a loader pair. Give fastai a `loss_func`."""
     from fastai.data.core import DataLoaders
 
     train, valid = map(

@@ -58,13 +58,13 @@ def _backward_by_table(x: Tensor, grad: Tensor, out: Tensor) -> None:
     _look_up(_tables(x.dtype)[1], x, out).mul_(grad)
 
 # %% ../../nbs/models/mish.ipynb #e6b01bf6
-_PIECE_PER_THREAD = 1 << 16
+_PIECE_BYTES_PER_THREAD = 1 << 19
 
 
 def _in_pieces(kernel: Callable[..., None], *inputs: Tensor) -> Tensor:
     """Apply an element-wise `kernel(*inputs, out)` to dense tensors of one memory layout."""
     out = torch.empty_like(inputs[0])
-    size = _PIECE_PER_THREAD * torch.get_num_threads()
+    size = _PIECE_BYTES_PER_THREAD * torch.get_num_threads() // out.element_size()
     flat = (tensor.as_strided((tensor.numel(),), (1,)) for tensor in (*inputs, out))
     for pieces in zip(*(tensor.split(size) for tensor in flat), strict=True):
         kernel(*pieces)

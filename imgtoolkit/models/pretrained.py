@@ -23,7 +23,7 @@ def import_timm() -> Any:
 
 
 def pretrained_options(name: str) -> dict[str, Any]:
-    """The `size`, `mean`, `std` and `interpolation` that timm's weights `name` were trained with."""
+    """The `size`, `mean`, `std` and `interpolation` that timm's weights `name` expect."""
     try:
         config = import_timm().get_pretrained_cfg(
             name.removeprefix("timm/"), allow_unregistered=False

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from ..core.arguments import check_number
 from .layers import Activation, ConvLayer, ResBlock, pick_layers
 
 # %% ../../nbs/models/xresnet.ipynb #a2560fc2
@@ -23,6 +24,7 @@ class XResNet(nn.Sequential):
     """`layers[i]` blocks in stage `i`: basic blocks for `expansion` 1, bottlenecks for 4.
 
     `sa` adds self-attention (`sym`: symmetric) to the last block of the fourth stage from the end.
+    `widths` gives each stage's own. `stem_stride` makes the stem one convolution, with no pooling.
     """
 
     def __init__(
@@ -34,18 +36,18 @@ class XResNet(nn.Sequential):
         sa: bool = False,
         sym: bool = False,
         act_cls: Activation = nn.ReLU,
+        *,
+        widths: Sequence[int] | None = None,
+        stem_stride: int | None = None,
     ) -> None:
         _check_arguments(expansion, layers, c_in, c_out, sa, act_cls)
-        first, second, channels = (16, 32, 64) if c_in < 3 else (32, 64, 64)
-        parts = OrderedDict[str, nn.Module]()
-        parts["stem"] = nn.Sequential(
-            ConvLayer(c_in, first, stride=2, act_cls=act_cls),
-            ConvLayer(first, second, act_cls=act_cls),
-            ConvLayer(second, channels, act_cls=act_cls),
-        )
-        parts["maxpool"] = nn.MaxPool2d(3, stride=2, padding=1)
-        for stage, depth in enumerate(layers):
-            width = _STAGE_WIDTHS[stage] if stage < len(_STAGE_WIDTHS) else _FURTHER_WIDTH
+        if widths is None:
+            widths = [*_STAGE_WIDTHS, *[_FURTHER_WIDTH] * len(layers)][: len(layers)]
+        if len(widths) != len(layers) or min(widths) < 1:
+            raise ValueError(f"{widths=} must give a positive width for each stage of {layers=}.")
+        channels = 64 if stem_stride is None else widths[0]
+        parts = _stem(c_in, channels, stem_stride, act_cls)
+        for stage, (depth, width) in enumerate(zip(layers, widths, strict=True)):
             blocks = parts[f"stage{stage + 1}"] = nn.Sequential()
             for block in range(depth):
                 stride = 2 if stage > 0 and block == 0 else 1
@@ -75,10 +77,28 @@ class XResNet(nn.Sequential):
             "sa": sa,
             "sym": sym,
             "act_cls": act_cls,
+            "widths": list(widths),
+            "stem_stride": stem_stride,
         }
 
     def __getitem__(self, index: int | slice) -> nn.Module:
         return pick_layers(self, index)
+
+
+def _stem(
+    c_in: int, c_out: int, stride: int | None, act_cls: Activation
+) -> OrderedDict[str, nn.Module]:
+    if stride is not None:
+        check_number("stem_stride", stride, 1, 64, whole=True)
+        kernel = max(3, stride | 1)
+        return OrderedDict(stem=ConvLayer(c_in, c_out, kernel, stride=stride, act_cls=act_cls))
+    first, second = (16, 32) if c_in < 3 else (32, 64)
+    stem = nn.Sequential(
+        ConvLayer(c_in, first, stride=2, act_cls=act_cls),
+        ConvLayer(first, second, act_cls=act_cls),
+        ConvLayer(second, c_out, act_cls=act_cls),
+    )
+    return OrderedDict(stem=stem, maxpool=nn.MaxPool2d(3, stride=2, padding=1))
 
 
 def _check_arguments(

@@ -51,6 +51,10 @@ class EarlyStopping(Callback):
 
     def after_epoch(self, learn: Any) -> None:
         rows = learn.history.epoch_rows[-learn.position.epoch :]
+        if learn._validates:  # only the validated epochs count
+            rows = [row for row in rows if "valid_loss" in row]
+        if not rows:
+            return
         check_choice("monitor", self.monitor, rows[-1])
         best, waited = -math.inf, 0
         for row in rows:

@@ -31,7 +31,8 @@ class History:
     @property
     def frame(self) -> pd.DataFrame:
         """`epoch`, `train_loss`, `valid_loss`, the metrics and `seconds`."""
-        return pd.DataFrame(self.epoch_rows or {"epoch": [], "train_loss": [], "seconds": []})
+        frame = pd.DataFrame(self.epoch_rows or {"epoch": [], "train_loss": [], "seconds": []})
+        return frame[[*frame.columns.drop("seconds"), "seconds"]]
 
     @property
     def steps(self) -> pd.DataFrame:
@@ -41,7 +42,8 @@ class History:
     @property
     def metrics(self) -> list[str]:
         """The names of the metrics, the leading one first."""
-        return [name for name in (self.epoch_rows or [{}])[-1] if name not in RESERVED_NAMES]
+        validated = next((row for row in reversed(self.epoch_rows) if "valid_loss" in row), {})
+        return [name for name in validated if name not in RESERVED_NAMES]
 
     def copy(self) -> "History":
         """A history that later training does not add to."""

@@ -101,6 +101,7 @@ class _Setup:
         mixup: float = 0.0,
         logger: Any = None,
         progress: bool | str = True,
+        validate_every: int = 1,
         checkpoint_seconds: float = 600.0,
         device: str | torch.device | None = None,
     ) -> None:
@@ -109,6 +110,7 @@ class _Setup:
                 f"model must be an nn.Module, not {model!r}. Call it first if it builds one."
             )
         check_number("accumulate", accumulate, 1, whole=True)
+        check_number("validate_every", validate_every, 1, whole=True)
         check_number("seed", seed or 0, 0, whole=True)
         check_number("label_smoothing", label_smoothing or 0, 0, 1)
         for name, value in [
@@ -136,11 +138,8 @@ class _Setup:
         )
         self._metrics = None if metrics is None else resolve_metrics(metrics)
         self.callbacks, self._loggers = _checked(callbacks), _logging(logger, run_dir)
-        self.accumulate, self.progress, self.checkpoint_seconds = (
-            accumulate,
-            progress,
-            checkpoint_seconds,
-        )
+        self.accumulate, self.progress = accumulate, progress
+        self.validate_every, self.checkpoint_seconds = validate_every, checkpoint_seconds
         self._seed_was_given = seed is not None
         self.seed = gather(torch.initial_seed() % 2**32 if seed is None else int(seed))[0]
         self._keeper = Keeper(run_dir)
@@ -260,8 +259,8 @@ class _Jobs(_Setup):
 class Learner(_Jobs):
     """Trains `model` on `data`: an `ImageData`, or a `(train, valid)` pair of loaders.
 
-    `optimizer` is "ranger", "adamw", "sgd" or a function of the parameters. `seed` decides data
-    order, augmentation and dropout, not the initial weights. No `run_dir`, no files written.
+    `optimizer` is "ranger", "adamw", "sgd", "muon" or a function of the parameters. `seed` decides
+    data order, augmentation and dropout, not the initial weights. No `run_dir`, no files written.
     """
 
     def fit(
@@ -364,4 +363,5 @@ class Learner(_Jobs):
             )
 
     def __repr__(self) -> str:
-        return f"<Learner: {type(self.model).__name__}, {self.precision} on {self.device}, {len(self.history.epoch_rows)} epochs trained>"
+        name, epochs = type(self.model).__name__, len(self.history.epoch_rows)
+        return f"<Learner: {name}, {self.precision} on {self.device}, {epochs} epochs trained>"

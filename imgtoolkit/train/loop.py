@@ -268,7 +268,10 @@ class Fit(_Bookkeeping):
             raise ValueError(
                 "The training loader yielded no batches this epoch. Pass one that can be looped over again."
             )
-        scores = evaluate(self.stepper, learn.valid, learn._metrics) if learn._validates else {}
+        is_last = at.epoch + 1 == at.epochs
+        skips = learn._validates and (at.epoch + 1) % learn.validate_every and not is_last
+        validates = learn._validates and not skips
+        scores = evaluate(self.stepper, learn.valid, learn._metrics) if validates else {}
         valid_loss = scores.pop("loss", None)
         scores.pop("loaders", None)
         row = {"epoch": len(learn.history.epoch_rows) + 1, "train_loss": at.loss_sum / at.samples}
@@ -278,11 +281,10 @@ class Fit(_Bookkeeping):
                 raise self._diverged(f"The validation loss is {valid_loss} after")
         self.between_steps = False
         learn.history.epoch_rows.append(row | scores | {"seconds": at.seconds + timer()})
-        self.pace.after_epoch(valid_loss)
-        self.keeper.keep_if_best(learn.model.state_dict(), learn.history)
-        learn.position = Position(
-            at.epochs, at.batches, at.epoch + 1, finished=at.epoch + 1 == at.epochs
-        )
+        self.pace.after_epoch(valid_loss, skipped=bool(skips))
+        if not skips:
+            self.keeper.keep_if_best(learn.model.state_dict(), learn.history)
+        learn.position = Position(at.epochs, at.batches, at.epoch + 1, finished=is_last)
         self.feed_state, self.between_steps = self.feed.state(), True
         self._notify("after_epoch")
         (learn.position.finished,) = self._agree(learn.position.finished or learn._finishing)

@@ -21,6 +21,7 @@ from torch.optim.optimizer import ParamsT
 from ..core.arguments import check_choice, check_number, nearest_hint
 from ..core.params import group_by_key
 from ..schedules import note_lr_scales, set_group
+from .muon import Muon
 
 # %% ../../nbs/train/optim.ipynb #1ff09fb0
 class Ranger(Optimizer):
@@ -160,7 +161,7 @@ class OneCyclePolicy(SGD):
 
 # %% ../../nbs/train/optim.ipynb #15f59c30
 OptimizerChoice = str | Optimizer | Callable[..., Optimizer]
-OPTIMIZER_NAMES = ("ranger", "adamw", "sgd")
+OPTIMIZER_NAMES = ("ranger", "adamw", "sgd", "muon")
 DEFAULT_WEIGHT_DECAY = 0.01
 
 
@@ -213,6 +214,22 @@ def parameter_groups(
     ]
 
 
+def _named_optimizer(name: str, model: nn.Module, groups: list[dict[str, Any]]) -> Optimizer:
+    if name == "sgd":
+        groups = [g | {"weight_decay": 0.0, "decoupled_decay": g["weight_decay"]} for g in groups]
+        return DecoupledSGD(groups, lr=1e-3, momentum=0.9, nesterov=True)
+    if name == "muon":
+        head = [id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Linear)][-1:]
+        split = (
+            group | {"params": params, "orthogonal": not is_head}
+            for group in groups
+            for is_head, params in group_by_key((id(p) in head, p) for p in group["params"]).items()
+        )
+        return Muon(list(split))
+    fused = all(p.is_cuda for p in model.parameters()) or None
+    return Ranger(groups) if name == "ranger" else AdamW(groups, betas=(0.9, 0.99), fused=fused)
+
+
 def make_optimizer(
     choice: OptimizerChoice,
     model: nn.Module,
@@ -241,19 +258,7 @@ def make_optimizer(
         groups = parameter_groups(
             model, DEFAULT_WEIGHT_DECAY if weight_decay is None else weight_decay, lr_scales
         )
-        fused = all(p.is_cuda for p in model.parameters()) or None
-        if choice == "sgd":
-            groups = [
-                group | {"weight_decay": 0.0, "decoupled_decay": group["weight_decay"]}
-                for group in groups
-            ]
-            optimizer = DecoupledSGD(groups, lr=1e-3, momentum=0.9, nesterov=True)
-        else:
-            optimizer = (
-                Ranger(groups)
-                if choice == "ranger"
-                else AdamW(groups, betas=(0.9, 0.99), fused=fused)
-            )
+        optimizer = _named_optimizer(choice, model, groups)
     if not {p for group in optimizer.param_groups for p in group["params"]} & set(
         model.parameters()
     ):

@@ -36,7 +36,7 @@ class Pace:
     def after_step(self) -> None:
         """Nothing to do: progress alone decides."""
 
-    def after_epoch(self, valid_loss: float | None) -> None:
+    def after_epoch(self, valid_loss: float | None, *, skipped: bool = False) -> None:
         """Nothing to do: progress alone decides."""
 
     def close(self) -> None:
@@ -102,9 +102,11 @@ class TorchPace:
         if self.every == "step":
             self.scheduler.step()
 
-    def after_epoch(self, valid_loss: float | None) -> None:
-        """Step a scheduler that counts epochs."""
+    def after_epoch(self, valid_loss: float | None, *, skipped: bool = False) -> None:
+        """Step a scheduler that counts epochs. `skipped`: validation was not due in this one."""
         if isinstance(self.scheduler, ReduceLROnPlateau):
+            if skipped:
+                return
             if valid_loss is None:
                 raise ValueError(
                     "ReduceLROnPlateau watches the validation loss. Give the data a validation split."

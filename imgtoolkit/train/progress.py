@@ -18,6 +18,11 @@ from .callbacks import Callback
 from ..viz.tables import text_html
 
 # %% ../../nbs/train/progress.ipynb #91a50b43
+def _throughput(speed: Any) -> str:
+    rate, share = speed.images / speed.training, speed.waiting / speed.training
+    return f"{rate:,.0f} images/s, {share:.0%} waiting for data"
+
+
 def status_line(learn: Any) -> str:
     """Where the fit is, and how fast it goes."""
     at, speed = learn.position, learn.speed
@@ -27,9 +32,8 @@ def status_line(learn: Any) -> str:
         left = speed.elapsed * (1 - at.progress) / gained if gained > 0 else 0
         parts += [
             f"loss {learn.history.step_rows[-1][-1]:.3f}",
-            f"{speed.images / speed.training:,.0f} images/s",
             f"ETA {tqdm.format_interval(left)}",
-            f"{speed.waiting / speed.training:.0%} waiting for data",
+            _throughput(speed),
         ]
     return ", ".join(parts)
 
@@ -75,7 +79,7 @@ class TextProgress(Callback):
         row, speed = learn.history.epoch_rows[-1], learn.speed
         line = "  ".join(f"{name} {value:.4g}" for name, value in row.items())
         if speed.images:
-            line += f"  ({speed.images / speed.training:,.0f} images/s, {speed.waiting / speed.training:.0%} waiting for data)"
+            line += f"  ({_throughput(speed)})"
         tqdm.write(line)
         sys.stdout.flush()
 
@@ -107,7 +111,8 @@ class LiveProgress(Callback):
         self._bar_throttle, self._plot_throttle = Throttle(0.25, 0.005), Throttle(1.0, 0.02)
 
     def _bar(self, learn: Any) -> None:
-        bar = f'<progress value="{learn.position.progress:.4f}" max="1" aria-label="Training"></progress>'
+        done = learn.position.progress
+        bar = f'<progress value="{done:.4f}" max="1" aria-label="Training"></progress>'
         self._show_bar(f"{bar} {text_html(status_line(learn))}")
 
     def _plot(self, learn: Any) -> None:

@@ -61,8 +61,9 @@ def describe_data(data: ImageData) -> dict[str, Any]:
         path.removeprefix(f"{data.root}{os.sep}").replace(os.sep, "/")
         for path in data.frame["path"]
     ]
+    listing = [names, data.frame["label"].tolist(), data.frame["split"].tolist()]
     return {
-        "pictures": f"{len(names)}, with the digest {digest([names, data.frame['label'].tolist(), data.frame['split'].tolist()])}",
+        "pictures": f"{len(names)}, with the digest {digest(listing)}",
         "batch_size": data.batch_size,
         "preprocessing": describe_preprocessing(data.valid),
         "augmentation": {name: str(getattr(data.options, name)) for name in _TRAINING_OPTIONS},

@@ -61,14 +61,14 @@ def set_training_modes(model: nn.Module, batch_size: int) -> None:
             frozen = module.affine and not module.weight.requires_grad
             module.train(batch_size > 1 and not frozen)
 
-# %% ../../nbs/train/step.ipynb #38b7970e
+# %% ../../nbs/train/step.ipynb #9b8946f7
 class Batch(NamedTuple):
     """A model's arguments and their targets, on its device."""
 
     inputs: list[Any]
     targets: Tensor
 
-
+# %% ../../nbs/train/step.ipynb #353be8f1
 @dataclass(eq=False)
 class Stepper:
     """Runs a model on batches, in the chosen precision."""

@@ -151,7 +151,8 @@ class Sweep:
         from imgtoolkit.viz.figures import png_tag, to_png
 
         verdict = f"Sweeping: step {len(self.frame)}" if running else repr(self)
-        return f"{png_tag(to_png(self.plot(chosen=chosen)), 'Loss by learning rate')}<p>{text_html(verdict)}</p>"
+        plot = png_tag(to_png(self.plot(chosen=chosen)), "Loss by learning rate")
+        return f"{plot}<p>{text_html(verdict)}</p>"
 
     def _repr_html_(self) -> str:
         return self.html()
@@ -159,4 +160,5 @@ class Sweep:
     def __repr__(self) -> str:
         if self.range is None:
             return f"No suggestion. {self.problem}"
-        return f"Suggested learning rate: {self.suggestion:.2g} (try {self.range[0]:.2g} to {self.range[1]:.2g})"
+        low, high = self.range
+        return f"Suggested learning rate: {self.suggestion:.2g} (try {low:.2g} to {high:.2g})"

@@ -40,8 +40,9 @@ class ImageGrid:
             ).save(file, "PNG")
             text = text_html(caption).replace("\n", "<br>")
             tiles.append(
-                f'<div style="display:inline-block;vertical-align:top;width:{_TILE}px;margin:0 4px 6px 0;'
-                f'font-size:12px;line-height:1.25;text-align:center;overflow-wrap:anywhere">'
+                f'<div style="display:inline-block;vertical-align:top;width:{_TILE}px;'
+                "margin:0 4px 6px 0;font-size:12px;line-height:1.25;text-align:center;"
+                'overflow-wrap:anywhere">'
                 f"{png_tag(file.getvalue(), caption)}<br>{text}</div>"
             )
         return as_text_block("".join(tiles))

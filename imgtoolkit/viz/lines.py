@@ -77,7 +77,10 @@ class LinePlot:
             Image.fromarray(np.asarray(self._canvas.buffer_rgba())).save(
                 file, "PNG", compress_level=1
             )
-        key = '<span style="white-space:nowrap;margin-right:12px"><span style="background:#fff;color:{}">&nbsp;━━&nbsp;</span> {}</span> '
+        key = (
+            '<span style="white-space:nowrap;margin-right:12px">'
+            '<span style="background:#fff;color:{}">&nbsp;━━&nbsp;</span> {}</span> '
+        )
         legend = (
             "".join(
                 key.format(colour(i), text_html(line.label[:80])) for i, line in enumerate(lines)

@@ -13,6 +13,16 @@ from .tables import as_text_block, text_html
 
 # %% ../../nbs/viz/matrix.ipynb #2a8b6894
 _NAME_LENGTH = 22
+_COLUMN_NAME = (
+    '<th scope="col" style="padding:2px;vertical-align:bottom;font-weight:normal">'
+    '<span style="writing-mode:vertical-rl">{}</span></th>'
+)
+_ROW_NAME = '<th scope="row" style="padding:2px 6px;font-weight:normal;white-space:nowrap">{}</th>'
+_BUTTON = (
+    "border:0;background:none;color:inherit;font:inherit;cursor:pointer;width:100%;padding:3px"
+)
+_CELL = "padding:0;min-width:28px;text-align:center;border:1px solid #8884"
+_TABLE = "font-size:12px;margin:4px 0;border-collapse:collapse;table-layout:auto"
 
 
 def _name(name: object) -> str:
@@ -27,14 +37,10 @@ def matrix_html(counts: pd.DataFrame, *, buttons: bool = False) -> str:
         max(1, values.diagonal().max()),
         max(1, (values - np.diag(values.diagonal())).max()),
     )
-    upright = '<th scope="col" style="padding:2px;vertical-align:bottom;font-weight:normal"><span style="writing-mode:vertical-rl">{}</span></th>'
-    rows = [
-        f'<tr><th style="vertical-align:bottom">label ↓ &nbsp; predicted →</th>{"".join(upright.format(_name(name)) for name in names)}</tr>'
-    ]
+    header = "".join(_COLUMN_NAME.format(_name(name)) for name in names)
+    rows = [f'<tr><th style="vertical-align:bottom">label ↓ &nbsp; predicted →</th>{header}</tr>']
     for i, true in enumerate(names):
-        cells = [
-            f'<th scope="row" style="padding:2px 6px;font-weight:normal;white-space:nowrap">{_name(true)}</th>'
-        ]
+        cells = [_ROW_NAME.format(_name(true))]
         for j, count in enumerate(values[i]):
             shade = (
                 f"0,114,178,{0.55 * count / top_hit:.2f}"
@@ -43,12 +49,9 @@ def matrix_html(counts: pd.DataFrame, *, buttons: bool = False) -> str:
             )
             title, text = text_html(f"{true} taken for {names[j]}: {count}"), str(count or "")
             if buttons and count:
-                look = "border:0;background:none;color:inherit;font:inherit;cursor:pointer;width:100%;padding:3px 2px"
-                text = f'<button data-key="{i},{j}" aria-label="{title}" style="{look}">{count}</button>'
-            cells.append(
-                f'<td title="{title}" style="padding:0;min-width:28px;text-align:center;border:1px solid #8884;background-color:rgba({shade})">{text}</td>'
-            )
+                attributes = f'data-key="{i},{j}" aria-label="{title}" style="{_BUTTON}"'
+                text = f"<button {attributes}>{count}</button>"
+            look = f"{_CELL};background-color:rgba({shade})"
+            cells.append(f'<td title="{title}" style="{look}">{text}</td>')
         rows.append(f'<tr style="background:none">{"".join(cells)}</tr>')
-    return as_text_block(
-        f'<table style="font-size:12px;margin:4px 0;border-collapse:collapse;table-layout:auto">{"".join(rows)}</table>'
-    )
+    return as_text_block(f'<table style="{_TABLE}">{"".join(rows)}</table>')

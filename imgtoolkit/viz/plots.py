@@ -66,6 +66,7 @@ def plot_history(
     binned = steps.groupby(np.arange(len(steps)) // max(1, len(steps) // 200)).mean()
     panels[0].plot(binned["epoch"], binned["loss"], color=colour(0), linewidth=1, label="train")
     if "valid_loss" in epochs:
+        epochs = epochs.dropna(subset="valid_loss")
         panels[0].plot(
             epochs["epoch"],
             epochs["valid_loss"],

@@ -76,6 +76,7 @@ _VIEW = """
 function render({ model, el }) {
   el.className = "jp-RenderedHTMLCommon";
   el.style.cssText = "padding:0;overflow-x:auto";
+  el.dataset.lmSuppressShortcuts = "true";  // or JupyterLab takes Enter to edit the cell
   let latest = 0;
   async function show() {
     const turn = ++latest, next = document.createElement("div");
@@ -85,8 +86,9 @@ function render({ model, el }) {
   }
   el.addEventListener("click", (event) => {
     const keyed = event.target.closest("[data-key]"), box = event.target.getBoundingClientRect();
+    const x = (event.clientX - box.left) / box.width;
     if (keyed) model.send({ key: keyed.dataset.key });
-    else if (event.target.tagName === "IMG") model.send({ x: (event.clientX - box.left) / box.width });
+    else if (event.target.tagName === "IMG") model.send({ x });
   });
   model.on("change:html", show);
   show();

@@ -40,7 +40,7 @@ class LRFinder(Panel):
             min=-10,
             max=3,
             step=0.05,
-            readout_format=".2~g",
+            readout_format=".1e",
             description="Learning rate",
             **fixed,
         )

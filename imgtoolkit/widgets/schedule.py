@@ -124,7 +124,7 @@ class SchedulePlotter(Panel):
                 min=-10,
                 max=3,
                 step=0.05,
-                readout_format=".2~g",
+                readout_format=".1e",
                 description=label,
                 **slider_style(),
             )

@@ -1,0 +1,89 @@
+"""A training step beside fastai's, Mish beside torch's, and what `compile=True` costs and gains."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+
+import torch
+from common import fastai_learner, hardware, in_turns, speed_up
+from torch import nn
+
+import imgtoolkit as itk
+
+
+class StepTimes(itk.Callback):
+    def __init__(self):
+        self.timer = itk.Timer()
+
+    def after_step(self, learn):
+        self.timer()
+
+
+def our_steps(model, loader, device, **options):
+    """The seconds up to the end of the first step, and of each later one."""
+    times = StepTimes()
+    options |= {"callbacks": [times], "progress": False, "device": device}
+    itk.Learner(model, (loader, None), **options).fit(1)
+    return times.timer.times
+
+
+def training_step(device, rounds, steps=4):
+    """XResNet-18 with self-attention on 64 pictures of 128 px, each trainer at its defaults."""
+    import fastai.vision.all as fa
+
+    loader = itk.synthetic_loader(64, (3, 128, 128), steps, device=device)
+    for name, theirs, ours in [("Mish", nn.Mish, itk.Mish), ("ReLU", nn.ReLU, nn.ReLU)]:
+        peer = fastai_learner(itk.fastai_dataloaders((loader, [])), theirs)
+        model, seconds = itk.xresnet18(c_out=10, sa=True, act_cls=ours), ([], [])
+        peer.metrics = []
+        for _ in range(rounds):
+            timer = itk.Timer()
+            with peer.no_bar(), peer.no_logging():
+                peer.fit(1, cbs=fa.Callback(after_batch=lambda _, lap=timer: lap()))
+            seconds[0].append(statistics.median(timer.times[1:]))
+            seconds[1].append(statistics.median(our_steps(model, loader, device)[1:]))
+        fastai, own = map(statistics.median, seconds)
+        print(f"Step, {name}: fastai {fastai:.2f} s, ours {own:.2f} s, {speed_up(*seconds)}")
+
+
+def mish(device, rounds):
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for count in (1 << 22, 1 << 18, 1 << 14):
+            x = torch.randn(count, dtype=dtype, device=device, requires_grad=True)
+
+            def job(module, x=x):
+                def both_ways():
+                    for _ in range((1 << 23) // len(x)):
+                        torch.autograd.grad(module(x), x, x)[0][0].item()
+
+                return both_ways
+
+            seconds = in_turns({"torch": job(nn.Mish()), "ours": job(itk.Mish())}, 5 * rounds)
+            print(f"Mish, {dtype}, {count:,} values: {speed_up(*seconds.values())}")
+
+
+def compilation(device, _):
+    loader = itk.synthetic_loader(64, (3, 128, 128), 8, device=device)
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
+        for compiled in (False, True):
+            model, start = itk.xresnet18(c_out=10, sa=True, act_cls=itk.Mish), time.perf_counter()
+            times = our_steps(model, loader, device, compile=compiled)
+            step = statistics.median(times[1:])
+            warm_up = time.perf_counter() - start - step * len(times)
+            print(f"compile={compiled}: {step:.2f} s a step, after {warm_up:.0f} s of warm-up")
+
+
+PARTS = {"mish": mish, "step": training_step, "compile": compilation}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--device", default="cpu")
+args = parser.parse_args()
+
+print(hardware(args.device))
+for part in args.parts:
+    PARTS[part](args.device, args.rounds)

@@ -1,0 +1,101 @@
+"""A real JupyterLab on loopback, seen through a browser and through its kernel."""
+
+import ast
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+from jupyter_client import BlockingKernelClient
+
+OFFLINE = [
+    "--no-browser",
+    "--allow-root",
+    "--ip=127.0.0.1",
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    "--LabApp.news_url=None",
+    "--LabApp.extension_manager=readonly",
+    "--LabApp.expose_app_in_browser=True",
+]
+
+
+def until(condition, seconds=60):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return value
+
+
+class Lab:
+    """`page` shows the notebook; `value` asks its kernel."""
+
+    def __init__(self, page, url, runtime):
+        self.page, self.url, self.runtime, self.client = page, url, runtime, None
+        self.outside_requests = []
+        page.route(lambda address: not address.startswith("http://127.0.0.1:"), self._refuse)
+        page.set_default_timeout(60_000)
+
+    def _refuse(self, route):
+        self.outside_requests.append(route.request.url)
+        route.abort()
+
+    def open(self, name):
+        self.page.goto(self.url.replace("/?", f"/doc/tree/{name}?"))
+        self.page.wait_for_selector(".jp-Notebook .jp-Cell")
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.ready")
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
+        self.page.wait_for_selector('.jp-Notebook-ExecutionIndicator[data-status="idle"]')
+
+    def command(self, name, **arguments):
+        script = "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }"
+        self.page.evaluate(script, [name, arguments])
+
+    def value(self, expression):
+        if self.client is None:
+            self.client = BlockingKernelClient()
+            self.client.load_connection_file(str(next(self.runtime.glob("kernel-*.json"))))
+            self.client.start_channels(iopub=False, stdin=False, hb=False)
+        reply = self.client.execute(
+            "", silent=True, user_expressions={"it": expression}, reply=True, timeout=120
+        )
+        result = reply["content"]["user_expressions"]["it"]
+        assert result["status"] == "ok", result
+        return ast.literal_eval(result["data"]["text/plain"])
+
+
+@contextmanager
+def running_lab(browser, folder, **page_options):
+    """`imgtoolkit lab`, started in `folder`, with settings of its own."""
+    home, token = folder / ".jupyter", secrets.token_hex()
+    settings = home / "config/lab/user-settings/@jupyterlab/notebook-extension"
+    settings.mkdir(parents=True, exist_ok=True)
+    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
+    env = {
+        f"JUPYTER_{kind.upper()}_DIR": str(home / kind) for kind in ("config", "data", "runtime")
+    }
+    env |= {
+        "JUPYTER_TOKEN": token,
+        "IPYTHONDIR": str(home / "ipython"),
+        "OMP_WAIT_POLICY": "PASSIVE",
+    }
+    command = [sys.executable, "-m", "imgtoolkit", "lab", *OFFLINE]
+    server = subprocess.Popen(command, cwd=folder, env=os.environ | env)
+    page = lab = None
+    try:
+        info = home / "runtime" / f"jpserver-{server.pid}.json"
+        port = json.loads(until(lambda: info.exists() and info.read_text()))["port"]
+        page = browser.new_page(**{"viewport": {"width": 1060, "height": 1400}} | page_options)
+        lab = Lab(page, f"http://127.0.0.1:{port}/?token={token}", home / "runtime")
+        yield lab
+    finally:
+        if lab and lab.client:
+            lab.client.stop_channels()
+        if page:
+            page.close()
+        server.terminate()
+        server.wait(60)

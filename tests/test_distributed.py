@@ -1,0 +1,45 @@
+"""Two gloo processes on loopback, under torchrun."""
+
+import os
+import socket
+
+import pandas as pd
+import pytest
+import torch
+from helpers import TESTS, python, same_weights, tiny_cnn
+
+import imgtoolkit as itk
+
+
+def torchrun(*arguments, status=0):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    env = {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    return python(
+        "-m", "torch.distributed.run", *launch, *arguments, status=status, env=os.environ | env
+    )
+
+
+def test_metrics_a_dead_rank_and_resume(photos, tmp_path):
+    script = TESTS / "programs/train.py"
+    torchrun(script, photos, tmp_path / "whole")
+    first, second = (torch.load(tmp_path / f"whole-rank{rank}.pt") for rank in range(2))
+    assert same_weights(first["model"], second["model"]) and first["scores"] == second["scores"]
+    assert len(pd.read_csv(tmp_path / "whole/steps.csv")) == 3 * 5, "17 pictures each, in fours"
+
+    (model := tiny_cnn()).load_state_dict(first["model"])
+    data = itk.ImageData.from_folder(photos, size=16, batch_size=4, device="cpu")
+    assert len(data.valid.indices) % 2
+    assert itk.Learner(model, data).evaluate() == pytest.approx(first["scores"], abs=1e-3)
+
+    assert "SIGKILL" in torchrun(script, photos, tmp_path / "broken", "kill", 8, status=1)
+    torchrun(script, photos, tmp_path / "broken")
+    assert same_weights(torch.load(tmp_path / "broken-rank0.pt")["model"], first["model"])
+
+
+def test_the_command_line(photos, tmp_path):
+    options = ["--size=16", "--epochs=1", "--lr=0.01", f"--run-dir={tmp_path}"]
+    printed = torchrun("-m", "imgtoolkit", "train", photos, *options, f"--export={tmp_path}/model")
+    assert printed.count("train_loss") == 1 and len(pd.read_csv(tmp_path / "history.csv")) == 1
+    assert itk.load_classifier(tmp_path / "model").classes == ["blue", "green", "red"]

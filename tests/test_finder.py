@@ -1,0 +1,106 @@
+"""The LR finder changes nothing, and says so when it cannot tell; `compare` is fair."""
+
+import copy
+import signal
+
+import pytest
+import torch
+from helpers import point_learner, points, same_weights, tiny_cnn
+from scipy import stats
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import imgtoolkit as itk
+
+
+def interrupt(so_far):
+    if len(so_far().frame) == 7:
+        signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("loader", ["ImageData", "DataLoader"])
+def test_a_fit_after_sweeps_equals_one_without(photos, loader):
+    def learner():
+        if loader == "DataLoader":
+            samples, generator = TensorDataset(*points(96, 96)[0]), torch.Generator().manual_seed(0)
+            return point_learner((DataLoader(samples, 16, True, generator=generator), None))
+        data = itk.ImageData.from_folder(photos, size=8, batch_size=16, device="cpu")
+        model = tiny_cnn()
+        model[0].requires_grad_(False)
+        return itk.Learner(model, data, seed=0, progress=False)
+
+    plain, swept = learner(), learner()
+    for _ in range(2):
+        weights, rng = copy.deepcopy(swept.model.state_dict()), torch.get_rng_state()
+        assert len(swept.lr_find(steps=20, on_update=lambda _: None).frame) > 10
+        with pytest.raises(KeyboardInterrupt):
+            swept.lr_find(on_update=interrupt)
+        with pytest.raises(ZeroDivisionError):
+            swept.lr_find(on_update=lambda _: 1 / 0)
+        assert same_weights(swept.model, weights) and torch.equal(torch.get_rng_state(), rng)
+        plain.fit(2, 0.02)
+        swept.fit(2, 0.02)
+        assert same_weights(plain.model, swept.model)
+
+
+def test_a_suggestion_is_steady_and_trains():
+    learners = [
+        point_learner((points(2048, 64), points(500)), seed=s, optimizer="adamw") for s in range(3)
+    ]
+    sweeps = [learn.lr_find(end=100) for learn in learners]
+    rates = [sweep.suggestion for sweep in sweeps]
+    assert max(rates) / min(rates) < 2.5 and sweeps[0].range[0] < rates[0] < sweeps[0].range[1]
+    assert sweeps[0].diverged and len(sweeps[0].frame) < 100
+    assert set(sweeps[0].marks) == {"steepest", "minimum/10", "valley"}
+    assert learners[0].fit_one_cycle(2, rates[0]).frame["accuracy"].iloc[-1] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"start": 1e-12, "end": 1e-8}, "flat.*higher end"),
+        ({"steps": 5, "end": 1e-2}, "too short"),
+        ({"start": 100, "end": 1e6}, "diverged at once.*lower start"),
+        ({"end": 1e-2}, "higher end"),
+    ],
+)
+def test_an_unreadable_sweep_gives_advice_and_no_number(options, advice):
+    with pytest.warns(UserWarning, match=advice):
+        sweep = point_learner(optimizer="adamw").lr_find(**options)
+    assert sweep.suggestion is None and sweep.range is None and "<img" in sweep.html()
+
+
+def test_compare_pairs_runs_matches_scipy_and_resumes(photos, tmp_path):
+    data, labels = itk.ImageData.from_folder(photos, size=8, batch_size=11), {}
+
+    def variant(name, activation):
+        def make(seed):
+            def loss(outputs, targets):
+                if outputs.requires_grad and len(targets) > 2:
+                    labels.setdefault((name, seed), []).append(targets.tolist())
+                return nn.functional.cross_entropy(outputs, targets)
+
+            (model := tiny_cnn(seed=seed))[2] = activation()
+            return itk.Learner(model, data, loss=loss)
+
+        return make
+
+    variants = {name: variant(name, act) for name, act in [("relu", nn.ReLU), ("<b>/..", nn.GELU)]}
+    options = {"folder": tmp_path, "metric": "valid_loss"}
+    itk.compare(variants, 2, 0.01, seeds=2, **options)
+    assert labels["relu", 0] == labels["<b>/..", 0] != labels["relu", 1]
+    labels.clear()
+    result = itk.compare(variants, 2, 0.01, seeds=3, **options)
+    assert {seed for _, seed in labels} == {2} and len(result.frame) == 6
+
+    first, second = (result.frame.query("variant == @name")["valid_loss"] for name in variants)
+    test, row = stats.ttest_rel(second, first), result.summary.iloc[1]
+    interval = (
+        row["difference"] - row["difference_margin"],
+        row["difference"] + row["difference_margin"],
+    )
+    assert interval == pytest.approx(tuple(test.confidence_interval()))
+    assert (row["verdict"] == "within noise") == (test.pvalue > 0.05)
+    assert "<b>/.." not in result._repr_html_() and "&lt;b&gt;/.." in result._repr_html_()
+    with pytest.raises(ValueError, match="epochs: was 2"):
+        itk.compare(variants, 3, 0.01, **options)
