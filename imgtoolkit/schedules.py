@@ -37,7 +37,8 @@ class Schedule:
     def __init__(self, fn: Curve, *, momentum: Curve | float | None = None) -> None:
         if not callable(fn):
             raise TypeError(
-                f"Schedule takes a function of progress, not {fn!r}. For a fixed rate use constant()."
+                f"Schedule takes a function of progress, not {fn!r}. "
+                "For a fixed rate use constant()."
             )
         if momentum is not None and not callable(momentum):
             check_number("momentum", momentum, 0, 0.9999)
@@ -48,7 +49,8 @@ class Schedule:
         lr = float(self._lr(progress))
         if not 0 <= lr < math.inf:
             raise ValueError(
-                f"{self} gives {lr} at progress {progress:.3g}. A learning rate must be finite and not negative."
+                f"{self} gives {lr} at progress {progress:.3g}. "
+                "A learning rate must be finite and not negative."
             )
         return lr
 
@@ -245,7 +247,8 @@ def join_schedules(
     weights = [1.0] * len(parts) if shares is None else [float(share) for share in shares]
     if not parts or len(weights) != len(parts) or not all(0 < w < math.inf for w in weights):
         raise ValueError(
-            f"Give one or more schedules, and one positive share for each; got {len(parts)} and {shares=}."
+            f"Give one or more schedules, and one positive share for each; got {len(parts)} and "
+            f"{shares=}."
         )
     edges = [edge / sum(weights) for edge in accumulate(weights, initial=0.0)]
 

@@ -37,12 +37,13 @@ def untidy(tmp_path_factory):
     (folder := root / "things").mkdir()
 
     def add(name, image, corners=CORNERS, **options):
-        image.save(folder / name, **{"quality": 97} * name.lower().endswith("g") | options)
+        image.save(folder / name, **({} if ".tif" in name else {"quality": 97}) | options)
         seen[str(folder / name)] = corners
 
     grey = picture(GREYS).convert("L")
-    for name in ["a.jpg", "B.JPEG", "a.png", "a.bmp", "a.gif", "a.tif", "ü 写真,'\".jpg"]:
-        add(name, picture()) if "tif" not in name else add(name, picture(), compression="tiff_lzw")
+    for name in ["a.jpg", "B.JPEG", "a.png", "a.bmp", "a.gif", "ü 写真,'\".jpg"]:
+        add(name, picture())
+    add("a.tif", picture(), compression="tiff_lzw")
     add("a.webp", picture(), lossless=True)
     add("a.avif", picture(), quality=95)
     add("a.jfif", picture(), format="JPEG", progressive=True)

@@ -107,9 +107,9 @@ def test_the_gpu_graph_decodes_mixed_and_stays_on_the_device(encoded):
     gpu = torch.device("cuda", 0)
     pipeline = define_pipeline(options, plan.draws, encoded=encoded, batch_size=2, device=gpu)
     pipeline._build_graph()
-    devices = {node._op.schema.name: node._op.device for node in pipeline._ops}
+    devices = {type(node._op).__name__: node._op.device for node in pipeline._ops}
     assert devices["Resize"] == devices["CropMirrorNormalize"] == "gpu"
-    assert devices.get("decoders__ImageSlice") == ("mixed" if encoded else None)
+    assert devices.get("ImageSlice") == ("mixed" if encoded else None)
 
 
 def test_the_imagenet_graphs_are_defined_for_a_gpu(smooth):

@@ -71,7 +71,8 @@ def _split(
         )
     if all(entry.split == "valid" for entry in entries):
         raise ValueError(
-            f"Every usable picture under {listing.root} is marked for validation. Mark some for training."
+            f"Every usable picture under {listing.root} is marked for validation. "
+            "Mark some for training."
         )
     return entries
 
@@ -290,8 +291,10 @@ class ImageData:
 
     def __repr__(self) -> str:
         return (
-            f"ImageData: {len(self.train.indices):,} training and {len(self.valid.indices):,} validation pictures, "
-            f"{len(self.classes):,} classes, {'×'.join(map(str, as_height_width(self.options.size)))} px, "
+            f"ImageData: {len(self.train.indices):,} training and {len(self.valid.indices):,} "
+            "validation pictures, "
+            f"{len(self.classes):,} classes, "
+            f"{'×'.join(map(str, as_height_width(self.options.size)))} px, "
             f"batches of {self.batch_size}, {self.backend} on {self.device}"
         )
 
@@ -307,6 +310,7 @@ class ImageData:
         ]
         if len(skipped := self.skipped):
             parts.append(
-                f"<details><summary>Skipped files: {len(skipped)}</summary>{table_html(skipped)}</details>"
+                "<details><summary>Skipped files: "
+                f"{len(skipped)}</summary>{table_html(skipped)}</details>"
             )
         return as_text_block("".join(parts))

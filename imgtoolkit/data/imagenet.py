@@ -42,7 +42,8 @@ def _reader_arguments(data_dir: StrPath, split: str) -> dict[str, Any]:
     ids = {name: i for i, name in enumerate(sorted_classes(entry.labels[0] for entry in entries))}
     if split == "valid" and entries[0].split is None and "train" in split_folders(listing.root):
         raise ValueError(
-            f"{listing.root} has a train folder but no val folder. Add one, or use ImageData.from_folder."
+            f"{listing.root} has a train folder but no val folder. "
+            "Add one, or use ImageData.from_folder."
         )
     chosen = [entry for entry in entries if entry.split in (split, None)]
     return {

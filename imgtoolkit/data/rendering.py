@@ -35,7 +35,8 @@ def choose_backend(backend: str, options: PipelineOptions, device: torch.device)
     check_choice("backend", backend, ("auto", "dali", "torch"))
     if backend == "dali" and not dali_is_installed():
         raise ImportError(
-            "backend='dali' needs nvidia-dali-cuda120, which exists for Linux only. Pass backend='torch'."
+            "backend='dali' needs nvidia-dali-cuda120, which exists for Linux only. "
+            "Pass backend='torch'."
         )
     if backend == "auto":
         backend = "dali" if dali_is_installed() else "torch"

@@ -215,7 +215,8 @@ class ChunkedRandomSampler:
         """Continue from a saved position."""
         if state["n_samples"] != self.n_samples:
             raise ValueError(
-                f"The state is for {state['n_samples']} samples, but this sampler has {self.n_samples}."
+                f"The state is for {state['n_samples']} samples, but this sampler has "
+                f"{self.n_samples}."
             )
         self.seed, self._passes, self._waiting = (
             state["seed"],

@@ -89,7 +89,8 @@ def _download(url: str, target: Path, md5: str) -> None:
                 bar.update(file.write(chunk))
     except (OSError, HTTPException) as error:
         raise OSError(
-            f"Could not download {url}: {error}. Try again, or unpack it yourself and use ImageData.from_folder."
+            f"Could not download {url}: {error}. "
+            "Try again, or unpack it yourself and use ImageData.from_folder."
         ) from error
     if checksum.hexdigest() != md5:
         raise OSError(
@@ -104,7 +105,8 @@ def _unpack(archive: Path, target: Path) -> None:
             size += member.size
             if count >= MAX_ARCHIVE_FILES or size > MAX_ARCHIVE_BYTES:
                 raise ValueError(
-                    f"The archive holds over {MAX_ARCHIVE_FILES:,} files or 8 GiB, so it is not Imagenette."
+                    f"The archive holds over {MAX_ARCHIVE_FILES:,} files or 8 GiB, so it is not "
+                    "Imagenette."
                 )
             path = (target / member.name).resolve()
             if not (member.isfile() or member.isdir()) or not path.is_relative_to(target.resolve()):

@@ -156,7 +156,8 @@ def _split_of(value: str, column: str, place: str) -> str:
         word = "yes" if number[1] == "1" else "no"
     if word not in _YES and word not in _NO:
         raise ValueError(
-            f"{place}: {value!r} in column {column!r} names no split. Use True/False, 1/0 or train/val."
+            f"{place}: {value!r} in column {column!r} names no split. "
+            "Use True/False, 1/0 or train/val."
         )
     return "valid" if (word in _YES) != (_key(column) in _TRAIN_FLAG_NAMES) else "train"
 
@@ -247,7 +248,8 @@ def list_table(
     if not entries and listing.skipped:
         path, reason = listing.skipped[0]
         raise ValueError(
-            f"No row gives a picture. For {path}, {reason}. Pass root=, the folder that the names start from."
+            f"No row gives a picture. For {path}, {reason}. "
+            "Pass root=, the folder that the names start from."
         )
     listing.entries = list(entries.values())
     listing.notes += [f"{what}: {count}." for what, count in left_out.items()]

@@ -59,7 +59,8 @@ def write_checkpoint(path: Path, content: dict[str, Any], *, keep_as: Path | Non
             torch.save({"format": "imgtoolkit-checkpoint", "version": RUN_VERSION, **content}, file)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(draft):
             raise TypeError(
-                f"A state_dict holds {unsafe[0]}, which cannot be loaded safely. Keep to tensors and plain values."
+                f"A state_dict holds {unsafe[0]}, which cannot be loaded safely. "
+                "Keep to tensors and plain values."
             )
         if keep_as and path.exists():
             path.replace(keep_as)
@@ -127,11 +128,13 @@ class RunFolder:
         taken = [name for name in ("config.json", *_RUN_FILES) if os.path.lexists(self.path / name)]
         if taken and self._config() is None:
             raise FileExistsError(
-                f"{self.path / taken[0]} exists, and the folder is not an imgtoolkit run. Choose another run_dir."
+                f"{self.path / taken[0]} exists, and the folder is not an imgtoolkit run. "
+                "Choose another run_dir."
             )
         if taken and not (resume or self.is_ours):
             raise FileExistsError(
-                f"{self.path} holds another run. Continue it with resume=True, or choose another run_dir."
+                f"{self.path} holds another run. "
+                "Continue it with resume=True, or choose another run_dir."
             )
         remove_partial_files(self.path)
 

@@ -90,7 +90,8 @@ def _check_shapes(model: nn.Module, weights: Mapping[str, Any], source: StrPath)
         if wanted.get(name) != found.get(name):
             raise ValueError(
                 f"{source} does not fit this model: {name} is {found.get(name, 'absent')} in the "
-                f"file and {wanted.get(name, 'absent')} in the model. Build the model as it was trained."
+                f"file and {wanted.get(name, 'absent')} in the model. "
+                "Build the model as it was trained."
             )
 
 
@@ -196,7 +197,8 @@ def load_classifier(
     if model is None:
         if card["architecture"] is None:
             raise ValueError(
-                f"{path} holds weights for a custom or edited model. Build that model and pass it as model=."
+                f"{path} holds weights for a custom or edited model. "
+                "Build that model and pass it as model=."
             )
         try:
             with torch.device("meta"):  # no memory is taken before the file is known to fit

@@ -40,7 +40,8 @@ def _make(
 ) -> Learner:
     if not callable(factory):
         raise TypeError(
-            f"The variant {name!r} must be a function that makes a Learner, such as lambda: Learner(...)."
+            f"The variant {name!r} must be a function that makes a Learner, such as lambda: "
+            "Learner(...)."
         )
     seed_everything(seed)
     needs_seed = any(
@@ -55,11 +56,13 @@ def _make(
     trainable = [p for p in learn.model.parameters() if p.requires_grad]
     if any(p in used for p in trainable):
         raise ValueError(
-            f"The variant {name!r} reuses weights that another run has trained. Build or deepcopy the model inside its function."
+            f"The variant {name!r} reuses weights that another run has trained. "
+            "Build or deepcopy the model inside its function."
         )
     if learn.run_dir is not None:
         raise ValueError(
-            f"The variant {name!r} has a run_dir, which its seeds would share. Pass folder= to compare instead."
+            f"The variant {name!r} has a run_dir, which its seeds would share. "
+            "Pass folder= to compare instead."
         )
     used.update(dict.fromkeys(trainable))
     learn.seed, learn._seed_was_given = seed, True

@@ -47,7 +47,8 @@ class Feed:
     def __init__(self, loader: Iterable[Any]) -> None:
         if isinstance(loader, Iterator) or not isinstance(loader, Iterable):
             raise TypeError(
-                f"A {type(loader).__name__} cannot be looped over once per epoch. Pass a loader or a list of batches."
+                f"A {type(loader).__name__} cannot be looped over once per epoch. "
+                "Pass a loader or a list of batches."
             )
         self.loader = loader
 

@@ -53,7 +53,8 @@ def _endless(feed: Feed, seed: tuple[int, ...]) -> Generator[Any, None, None]:
                 yield batch
             if batch is None:
                 raise ValueError(
-                    "The training loader yielded no batches. Pass one that can be looped over again."
+                    "The training loader yielded no batches. "
+                    "Pass one that can be looped over again."
                 )
 
 # %% ../../nbs/train/finder.ipynb #0a07c11c
@@ -61,7 +62,10 @@ def _has_diverged(losses: list[float]) -> bool:
     if not math.isfinite(losses[-1]):
         return True
     averages = pd.Series(losses).ewm(alpha=0.3).mean()
-    start, best = float(np.median(losses[:5])), averages.iloc[2:].min()
+    # Only the first loss is sure to be untouched by a rate that was too high from the start.
+    untouched = losses[0] + abs(losses[0]) + 1
+    start = min(float(np.median(losses[:5])), untouched)
+    best = min(averages.iloc[2:].min(), untouched)
     return len(losses) > 3 and bool(
         averages.iloc[-1] > max(start + abs(start), best + 3 * abs(best)) + 0.1
     )

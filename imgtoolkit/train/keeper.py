@@ -114,7 +114,8 @@ class Keeper:
         )
         place = f" in {self.folder.path}" if self.folder else ""
         raise ValueError(
-            f"Cannot resume the run{place}, because it differs:\n- {found}\nUndo that, or start a new run."
+            f"Cannot resume the run{place}, because it differs:\n- {found}\nUndo that, or start a "
+            "new run."
         )
 
     def announce(self) -> None:

@@ -48,7 +48,8 @@ def _loaders(data: Any) -> tuple[Any, Any]:
     if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], Tensor):
         return data[0], data[1]
     raise TypeError(
-        f"data must be an ImageData or a (train, valid) pair of loaders, not a {type(data).__name__}. valid may be None."
+        "data must be an ImageData or a (train, valid) pair of loaders, not a "
+        f"{type(data).__name__}. valid may be None."
     )
 
 
@@ -214,7 +215,8 @@ class _Jobs(_Setup):
         counts = gather((self._feed.count(), 0 if self.valid is None else Feed(self.valid).count()))
         if len({train for train, _ in counts}) > 1:
             raise ValueError(
-                f"The processes have {[train for train, _ in counts]} training batches. Shard them evenly, as DistributedSampler does."
+                f"The processes have {[train for train, _ in counts]} training batches. "
+                "Shard them evenly, as DistributedSampler does."
             )
         self._validates = any(valid for _, valid in counts)
         example = self._feed.peek()
@@ -343,7 +345,8 @@ class Learner(_Jobs):
         if which in ("best_metric", "best_loss", "last"):
             if self.run_dir is None:
                 raise ValueError(
-                    f"{which!r} is kept in a run folder. Pass run_dir= to the Learner, or give a path."
+                    f"{which!r} is kept in a run folder. "
+                    "Pass run_dir= to the Learner, or give a path."
                 )
             which = self.run_dir / f"{which}.pt"
         with self._job():
@@ -355,7 +358,8 @@ class Learner(_Jobs):
         data = self.data if like is None else like
         if not isinstance(data, ImageData):
             raise TypeError(
-                "export needs classes and preprocessing. Pass like=, an ImageData that has the right ones."
+                "export needs classes and preprocessing. "
+                "Pass like=, an ImageData that has the right ones."
             )
         with self._job(from_callback=True):
             return on_first_rank(

@@ -266,7 +266,8 @@ class Fit(_Bookkeeping):
         self._check_weights()
         if not at.samples:
             raise ValueError(
-                "The training loader yielded no batches this epoch. Pass one that can be looped over again."
+                "The training loader yielded no batches this epoch. "
+                "Pass one that can be looped over again."
             )
         is_last = at.epoch + 1 == at.epochs
         skips = learn._validates and (at.epoch + 1) % learn.validate_every and not is_last

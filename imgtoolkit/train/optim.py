@@ -241,7 +241,8 @@ def make_optimizer(
     if isinstance(choice, Optimizer):
         if weight_decay is not None or lr_scales:
             raise ValueError(
-                "A ready-made optimizer has its own groups. Drop weight_decay and lr_scales, or pass a factory."
+                "A ready-made optimizer has its own groups. "
+                "Drop weight_decay and lr_scales, or pass a factory."
             )
         optimizer = choice
     elif callable(choice):

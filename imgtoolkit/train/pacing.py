@@ -109,7 +109,8 @@ class TorchPace:
                 return
             if valid_loss is None:
                 raise ValueError(
-                    "ReduceLROnPlateau watches the validation loss. Give the data a validation split."
+                    "ReduceLROnPlateau watches the validation loss. "
+                    "Give the data a validation split."
                 )
             self.scheduler.step(valid_loss)
         elif self.every == "epoch":
@@ -144,11 +145,13 @@ def make_pace(
     if not isinstance(choice, LRScheduler):
         if step_every is not None:
             raise ValueError(
-                "step_every is for torch's schedulers. A schedule follows progress, so leave it out."
+                "step_every is for torch's schedulers. "
+                "A schedule follows progress, so leave it out."
             )
         return Pace(optimizer, as_schedule(choice))
     if choice.optimizer is not optimizer:
         raise ValueError(
-            "The scheduler drives another optimizer. Build it on learn.optimizer, or pass a function of the optimizer."
+            "The scheduler drives another optimizer. "
+            "Build it on learn.optimizer, or pass a function of the optimizer."
         )
     return TorchPace(choice, step_every, epochs, steps)

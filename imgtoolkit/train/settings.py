@@ -83,7 +83,8 @@ def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
                 path for path in {**before, **now[name]} if before.get(path) != now[name].get(path)
             )
             lines.append(
-                f"model: layer {path} was {before.get(path, 'absent')} and is now {now[name].get(path, 'absent')}"
+                f"model: layer {path} was {before.get(path, 'absent')} and is now "
+                f"{now[name].get(path, 'absent')}"
             )
         elif name == "rates":
             if (

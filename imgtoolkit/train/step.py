@@ -91,7 +91,8 @@ class Stepper:
         """A loader's batch, ready for the model."""
         if not isinstance(batch, Sequence) or len(batch) < 2 or not isinstance(batch[-1], Tensor):
             raise TypeError(
-                f"A batch must be (x, y) with y a tensor, but the loader gave a {type(batch).__name__}. Reshape it with Map."
+                "A batch must be (x, y) with y a tensor, but the loader gave a "
+                f"{type(batch).__name__}. Reshape it with Map."
             )
         *inputs, targets = batch
         inputs = (
@@ -224,7 +225,8 @@ def _rehearse(stepper: Stepper, example: Any, n_classes: int | None) -> bool:
             and outputs.shape[1:] != (n_classes,)
         ):
             raise ValueError(
-                f"The model gives each picture {tuple(outputs.shape[1:])} outputs, but the data has {n_classes} classes. End it in a Linear layer of that size."
+                f"The model gives each picture {tuple(outputs.shape[1:])} outputs, but the data "
+                f"has {n_classes} classes. End it in a Linear layer of that size."
             )
         stepper.loss(outputs, targets[:2]).backward()
         return any(p.grad is None for p in model.parameters() if p.requires_grad)

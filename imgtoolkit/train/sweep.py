@@ -54,7 +54,8 @@ def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Re
     if len(losses) < MIN_STEPS or decades[-1] - decades[0] < 1.5:
         return Reading(
             None,
-            f"The sweep is too short to read. Let it run for {MIN_STEPS} steps or more, over at least two decades.",
+            "The sweep is too short to read. "
+            f"Let it run for {MIN_STEPS} steps or more, over at least two decades.",
         )
     noise = 1.05 * np.median(abs(np.diff(losses)))  # the spread of one step's loss
     lowest = int(smooth.argmin())
@@ -64,7 +65,8 @@ def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Re
     if drop < clear and rise < clear:
         return Reading(
             None,
-            "The loss is flat. Try a higher end=, or more steps=, and check that the model can learn.",
+            "The loss is flat. "
+            "Try a higher end=, or more steps=, and check that the model can learn.",
         )
     if not diverged and rise < max(clear / 2, 0.1 * drop):
         return Reading(None, "The loss had not turned up when the sweep ended. Try a higher end=.")

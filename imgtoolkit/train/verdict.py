@@ -102,7 +102,8 @@ class Comparison:
     def _repr_html_(self) -> str:
         seeds = self.frame["seed"].nunique()
         parts = [
-            f"<p><b>{text_html(self.metric)}</b> over {seeds} seeds; margins are 95% intervals.</p>",
+            f"<p><b>{text_html(self.metric)}</b> over {seeds} seeds; margins are 95% "
+            "intervals.</p>",
             table_html(self.summary),
         ]
         parts += [f"<p>{text_html(sentence)}</p>" for sentence in self.sentences()]

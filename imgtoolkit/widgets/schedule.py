@@ -38,6 +38,7 @@ from .base import Panel, View, code_html, error_html, row, slider_style
 # %% ../../nbs/widgets/schedule.ipynb #9fa2fea2
 KINDS = ("flat, then cosine", "one cycle", "cosine", "linear", "constant")
 _MOST_POINTS = 1000
+_OWN_MOMENTUM = -1  # a slider cannot hold None
 
 
 def build_schedule(
@@ -142,10 +143,9 @@ class SchedulePlotter(Panel):
         )
         self.momentum = w.SelectionSlider(
             options=[
-                ("default", None),
+                ("default", _OWN_MOMENTUM),
                 *((f"{i / 100:.2f}", i / 100) for i in [0, 50, *range(80, 100)]),
             ],
-            value=None,
             description="Momentum",
             **slider_style(),
         )
@@ -223,7 +223,8 @@ class SchedulePlotter(Panel):
         sizes = (self.epochs, self.step_box.value)
         if isinstance(source, LRScheduler):
             raise TypeError(
-                "Playing a scheduler would use it up. Pass lambda optimizer: TheScheduler(optimizer, ...)."
+                "Playing a scheduler would use it up. Pass lambda optimizer: "
+                "TheScheduler(optimizer, ...)."
             )
         if isinstance(source, Schedule):
             self._keep(label or repr(source), _curve(source, *sizes))
@@ -277,8 +278,9 @@ class SchedulePlotter(Panel):
 
     def _update(self, _: object = None) -> None:
         shares = (round(self.warm.value, 2), round(self.pct_start.value, 2))
+        momentum = None if self.momentum.value == _OWN_MOMENTUM else self.momentum.value
         schedule = build_schedule(
-            self.kind.value, self.lr, *shares, float(f"{self.final.value:.2g}"), self.momentum.value
+            self.kind.value, self.lr, *shares, float(f"{self.final.value:.2g}"), momentum
         )
         self.curve, x = (
             _curve(schedule, self.epoch_box.value, self.step_box.value),
