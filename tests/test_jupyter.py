@@ -74,7 +74,7 @@ def choose_a_rate_and_a_schedule(lab):
     page.get_by_role("tab", name="Find LR").click()
     page.get_by_role("button", name="Run sweep").click()
     expect(page.locator("p:visible", has_text="Suggested learning rate")).to_be_visible()
-    assert lab.value("bench.lr == bench.finder.sweep.suggestion")
+    until(lambda: lab.value("bench.lr == bench.finder.sweep.suggestion"))
     place = lab.value(
         "(lambda axes: float(axes.figure.transFigure.inverted().transform("
         "axes.transData.transform((1e-3, 1)))[0]))(bench.finder.sweep.plot().axes[0])"

@@ -30,7 +30,7 @@ _RESIDENT_BYTES = 256 << 20
 def shrunken_shapes(shapes: NDArray[np.int64], side: int) -> NDArray[np.int64]:
     """Heights and widths with the shorter side cut down to `side`; nothing is enlarged."""
     scale = np.minimum(1, side / shapes.min(axis=1, keepdims=True))
-    return np.rint(shapes * scale).astype(np.int64)
+    return np.asarray(np.rint(shapes * scale), np.int64)
 
 
 class PixelCache:

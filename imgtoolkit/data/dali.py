@@ -16,6 +16,7 @@ from nvidia.dali import Pipeline, fn, pipeline_def, types
 from nvidia.dali.tensors import TensorCPU
 from PIL import Image
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from .images import Pixels
 from .options import PipelineOptions
@@ -32,7 +33,7 @@ _FILTERS = {
 
 
 def _decoded(options: PipelineOptions, on_gpu: bool) -> Any:
-    hints = {}
+    hints: dict[str, Any] = {}
     if options.presize:
         height, width = options.presize
         hints = {
@@ -142,7 +143,7 @@ def to_torch(batch: Any) -> Tensor:
     tensor = batch.as_tensor()
     if isinstance(tensor, TensorCPU):
         return torch.from_numpy(np.array(tensor))
-    copy = torch.from_dlpack(tensor).clone()
+    copy = from_dlpack(tensor).clone()
     torch.cuda.current_stream(copy.device).synchronize()  # before DALI takes the buffer back
     return copy
 

@@ -58,7 +58,8 @@ def random_boxes(
         return centre
     n, tries = len(shapes), 10
     area = rng.uniform(*options.crop_area, (n, tries)) * shapes.prod(axis=1, keepdims=True)
-    aspect = np.exp(rng.uniform(*np.log(options.aspect), (n, tries))) * size[1] / size[0]
+    narrowest, widest = np.log(options.aspect)
+    aspect = np.exp(rng.uniform(narrowest, widest, (n, tries))) * size[1] / size[0]
     extents = np.sqrt(np.stack([area / aspect, area * aspect], axis=2)) / shapes[:, None]
     fits = (extents <= 1 + 1e-9).all(axis=2)
     boxes = _placed(extents[np.arange(n), fits.argmax(axis=1)], rng.random((n, 2)))

@@ -19,7 +19,7 @@ def count_classes(entries: Sequence[Entry], classes: Sequence[str]) -> pd.DataFr
     """Pictures by class (rows) and split (columns)."""
     counts = Counter((label, entry.split) for entry in entries for label in entry.labels)
     columns = {split: [counts[name, split] for name in classes] for split in ("train", "valid")}
-    return pd.DataFrame(columns, index=pd.Index(classes, name="class", dtype=object))
+    return pd.DataFrame(columns, index=pd.Index(list(classes), name="class", dtype=object))
 
 # %% ../../nbs/data/report.ipynb #53d31ea2
 def _some(names: Sequence[str]) -> str:

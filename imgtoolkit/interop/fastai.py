@@ -26,7 +26,7 @@ class _FastaiLoader:
         self.bs = getattr(loader, "batch_size", None)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
+        yield from self.loader
 
     def __len__(self) -> int:
         return len(self.loader)

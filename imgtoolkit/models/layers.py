@@ -9,6 +9,7 @@ __all__ = ['Activation', 'ConvLayer', 'pick_layers', 'SimpleSelfAttention', 'Res
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ class ConvLayer(nn.Sequential):
         if act_cls is not None:
             self.act = act_cls()
 
-    def __getitem__(self, index: int | slice) -> nn.Module:
+    def __getitem__(self, index: int | slice) -> Any:
         return pick_layers(self, index)
 
 

@@ -78,7 +78,7 @@ class _CpuMish(torch.autograd.Function):
         return _in_pieces(_forward_by_table if x.element_size() == 2 else _forward_by_formula, x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> Any:
         (x,) = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative is wanted
             return torch.autograd.grad(F.mish(x), x, grad, create_graph=True)[0]
@@ -95,7 +95,7 @@ def _suits_cpu_path(x: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(x) is Tensor
-        and not torch.jit.is_tracing()
+        and not torch._C._is_tracing()
         and x.is_cpu
         and x.numel() >= _SMALL
         and x.dtype in (torch.float32, torch.bfloat16, torch.float16)

@@ -81,7 +81,7 @@ class XResNet(nn.Sequential):
             "stem_stride": stem_stride,
         }
 
-    def __getitem__(self, index: int | slice) -> nn.Module:
+    def __getitem__(self, index: int | slice) -> Any:
         return pick_layers(self, index)
 
 

@@ -109,9 +109,8 @@ class Keeper:
                 return index
         if self.done == len(self.fits):
             return None
-        found = "\n- ".join(
-            min((differences(fit, settings) for fit in self.fits[self.done :]), key=len)
-        )
+        nearest = min((differences(fit, settings) for fit in self.fits[self.done :]), key=len)
+        found = "\n- ".join(nearest)
         place = f" in {self.folder.path}" if self.folder else ""
         raise ValueError(
             f"Cannot resume the run{place}, because it differs:\n- {found}\nUndo that, or start a "

@@ -76,7 +76,7 @@ def _score(logits: Tensor, targets: Tensor, kind: str, average: str) -> Tensor:
         counts = counts[:, counts.any(dim=0)]
     hits, predicted, actual = (counts.sum(dim=1) if average == "micro" else counts).double()
     out_of = {"precision": predicted, "recall": actual, "f1": (predicted + actual) / 2}[kind]
-    return (hits / out_of).nan_to_num().mean()
+    return torch.nan_to_num(hits / out_of).mean()
 
 
 _BY_NAME: dict[str, Metric] = {"accuracy": accuracy, "smoothed_acc": smoothed_acc} | {

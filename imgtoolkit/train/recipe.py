@@ -83,7 +83,12 @@ def fast_recipe(
     with preserve_rng():
         seed_everything(seed)
         model = XResNet(1, [1, 1, 1], c_out=len(data.classes), stem_stride=stride)
-    chosen = {"optimizer": "muon", "weight_decay": 0.05, "validate_every": epochs, "seed": seed}
+    chosen: dict[str, Any] = {
+        "optimizer": "muon",
+        "weight_decay": 0.05,
+        "validate_every": epochs,
+        "seed": seed,
+    }
     learn = Learner(model, data, **chosen | learner_options)
     lr = 0.006
     return Recipe(learn, epochs, piecewise_linear([0, 0.05, 0.3, 1], [lr / 10, lr, lr, 0]))

@@ -55,7 +55,8 @@ class Comparison:
     def summary(self) -> pd.DataFrame:
         """The `mean` of the metric and the `difference` from the first variant, each ± a margin."""
         runs = dict(iter(self.frame.groupby("variant", sort=False)))
-        first, rows = next(iter(runs.values()))[self.metric].to_numpy(), []
+        first = next(iter(runs.values()))[self.metric].to_numpy()
+        rows: list[tuple[Any, ...]] = []
         for name, own in runs.items():
             values = own[self.metric].to_numpy()
             paired = _mean_and_margin(values - first) if rows else (math.nan, math.nan)
