@@ -123,8 +123,8 @@ def explore(lab):
     page.get_by_role("tab", name="Mistakes").click()
     page.get_by_role("button", name="Look at mistakes").click()
     page.locator('[data-key="1,1"]').click()
-    until(lambda: lab.value("bench.mistakes.cell") == ("Bag", "Bag"))
-    expect(page.locator("p:visible", has_text="Labelled Bag, predicted Bag")).to_be_visible()
+    until(lambda: lab.value("bench.mistakes.cell") == ("bag", "bag"))
+    expect(page.locator("p:visible", has_text="Labelled bag, predicted bag")).to_be_visible()
 
 
 def test_the_workbench_by_mouse_and_keyboard_then_without_a_kernel(chromium, tmp_path):

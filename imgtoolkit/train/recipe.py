@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Recipe', 'fast_recipe']
 
-# %% ../../nbs/train/recipe.ipynb #2ac591ca
+# %% ../../nbs/train/recipe.ipynb #0fdcc607
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from ..schedules import Schedule, piecewise_linear
 from .history import History
 from .learner import Learner
 
-# %% ../../nbs/train/recipe.ipynb #9bf18f39
+# %% ../../nbs/train/recipe.ipynb #ade28eea
 @dataclass
 class Recipe:
     """A Learner, and how to train it."""
@@ -38,7 +38,7 @@ class Recipe:
         """Train `learn` for `epochs` on `schedule`."""
         return self.learn.fit(self.epochs, self.schedule, resume=resume)
 
-# %% ../../nbs/train/recipe.ipynb #caf50fdf
+# %% ../../nbs/train/recipe.ipynb #8895aeec
 _THUMBNAIL_SIDE, _PHOTO_SIDE = 48, 96
 
 
@@ -61,7 +61,7 @@ def _fast_data(folder: StrPath, options: Mapping[str, Any]) -> ImageData:
         suited = {"area": (0.5, 1.0), "progressive": sizes}
     return ImageData(listing, **{"size": size, **suited, **options})
 
-# %% ../../nbs/train/recipe.ipynb #e5ff0397
+# %% ../../nbs/train/recipe.ipynb #c23e89d8
 def fast_recipe(
     folder: StrPath,
     *,
@@ -90,5 +90,5 @@ def fast_recipe(
         "seed": seed,
     }
     learn = Learner(model, data, **chosen | learner_options)
-    lr = 0.006
-    return Recipe(learn, epochs, piecewise_linear([0, 0.05, 0.3, 1], [lr / 10, lr, lr, 0]))
+    lr = 0.02
+    return Recipe(learn, epochs, piecewise_linear([0, 0.05, 0.4, 1], [lr / 10, lr, lr, 0]))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Values', 'MIN_STEPS', 'Reading', 'Sweep']
 
-# %% ../../nbs/train/sweep.ipynb #a978e824
+# %% ../../nbs/train/sweep.ipynb #916ad328
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Values = NDArray[Any]
 
-# %% ../../nbs/train/sweep.ipynb #bcc98d25
+# %% ../../nbs/train/sweep.ipynb #21b0b9b2
 _SMOOTHING_DECADES = 0.2
 MIN_STEPS = 15
 
@@ -38,7 +38,7 @@ def _longest_descent(values: Values) -> tuple[int, int]:
     longest = int(np.diff(breaks).argmax())
     return int(breaks[longest]), int(breaks[longest + 1]) - 1
 
-# %% ../../nbs/train/sweep.ipynb #4072e628
+# %% ../../nbs/train/sweep.ipynb #91457856
 class Reading(NamedTuple):
     """A suggested rate, or the problem that stands in its way."""
 
@@ -74,17 +74,18 @@ def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Re
         level = np.median(smooth[: max(lowest + 1, 5)])
         decade = decades[np.flatnonzero(smooth <= level + clear / 2)[-1]] - 1
     else:
-        decade = _suggested_decade(decades, (start - smooth) / drop, lowest)
+        decade = _valley_centre(decades, (start - smooth) / drop, lowest)
     if decade < decades[0] + 0.5:
         return Reading(None, "The loss moved from the very first steps. Try a lower start=.")
     return Reading(float(f"{10**decade:.2g}"))
 
 
-def _suggested_decade(decades: Values, gained: Values, lowest: int) -> float:
-    weights = np.clip(gained - 0.7, 0, None)
-    return float(np.average(decades, weights=weights) - 0.6)
+def _valley_centre(decades: Values, gained: Values, lowest: int) -> float:
+    depth = np.clip(gained - 0.7, 0, None)
+    dip = np.cumsum(depth == 0)  # the loss can dip again after a blow-up: leave that out
+    return float(np.average(decades, weights=depth * (dip == dip[lowest])))
 
-# %% ../../nbs/train/sweep.ipynb #4a90c3cb
+# %% ../../nbs/train/sweep.ipynb #afe967f9
 @dataclass(repr=False)
 class Sweep:
     """The result of `lr_find`. `frame` has a row per step: `repeat`, `lr`, `loss`."""

@@ -53,8 +53,6 @@ if __name__ == "__main__":
     if "." in accident:
         die_at_rename(accident, int(count))
     strikes = accident in actions and rank == str(int(os.environ.get("WORLD_SIZE", 1)) - 1)
-    learn = train(
-        folder, run_dir, [After(int(count), actions[accident])] if strikes else []
-    )
+    learn = train(folder, run_dir, [After(int(count), actions[accident])] if strikes else [])
     result = {"model": learn.model.state_dict(), "scores": learn.evaluate()}
     torch.save(result, f"{run_dir}-rank{rank}.pt")
