@@ -1,11 +1,13 @@
 """Accuracy and time on Imagenette: fastai's reference run, the same recipe in ours, and `fast`.
 
 The reference is XResNet-18 with Mish and self-attention, 128 px, batch 64, Ranger, 5 epochs.
-Each run is a new process with an empty cache, timed from its start to its exit.
+Each run is a new process with an empty cache, timed from its start to its exit. `fastai-1-epoch`
+is for a hurry: its epoch is counted five times and its start-up once, and it gives no accuracy.
 """
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -15,38 +17,42 @@ import time
 from pathlib import Path
 
 
-def fastai_reference(folder: str, seed: int, device: str) -> float:
+def fastai_reference(folder: str, seed: int, device: str, epochs: int = 5) -> tuple[float, float]:
+    """The accuracy, and the seconds that the epochs left out would take."""
     from common import fastai_learner, fastai_loaders
     from fastai.torch_core import set_seed
 
     set_seed(seed)
     learn = fastai_learner(fastai_loaders(folder, device))
+    start = time.perf_counter()
     with learn.no_bar():
-        learn.fit_flat_cos(5, 6e-3, pct_start=0.72, wd=0.01)
-    return float(learn.recorder.values[-1][-1])
+        learn.fit_flat_cos(epochs, 6e-3, pct_start=0.72, wd=0.01)
+    accuracy = float(learn.recorder.values[-1][-1]) if epochs == 5 else math.nan
+    return accuracy, (time.perf_counter() - start) * (5 / epochs - 1)
 
 
-def our_reference(folder: str, seed: int, device: str, **options: object) -> float:
+def our_reference(folder: str, seed: int, device: str) -> tuple[float, float]:
     import torch
 
     import imgtoolkit as itk
 
     torch.manual_seed(seed)
-    data = itk.ImageData.from_folder(folder, size=128, batch_size=64, device=device, **options)
+    data = itk.ImageData.from_folder(folder, size=128, batch_size=64, device=device)
     model = itk.xresnet18(c_out=len(data.classes), sa=True, act_cls=itk.Mish)
     history = itk.Learner(model, data, seed=seed).fit_flat_cos(5, 6e-3, pct_start=0.72)
-    return float(history.frame["accuracy"].iloc[-1])
+    return float(history.frame["accuracy"].iloc[-1]), 0
 
 
-def fast(folder: str, seed: int, device: str, **options: object) -> float:
+def fast(folder: str, seed: int, device: str, **options: object) -> tuple[float, float]:
     import imgtoolkit as itk
 
     recipe = itk.fast_recipe(folder, seed=seed, data_options={"device": device, **options})
-    return float(recipe.fit().frame["accuracy"].iloc[-1])
+    return float(recipe.fit().frame["accuracy"].iloc[-1]), 0
 
 
 RUNS = {
     "fastai": fastai_reference,
+    "fastai-1-epoch": lambda *arguments: fastai_reference(*arguments, epochs=1),
     "reference": our_reference,
     "fast": fast,
     "fast-uncached": lambda *arguments: fast(*arguments, cache=False),
@@ -60,7 +66,8 @@ def timed(name: str, seed: int, args: argparse.Namespace) -> tuple[float, float]
         command += ["--child", name, str(seed), str(result)]
         start = time.perf_counter()
         subprocess.run(command, env=os.environ | {"IMGTOOLKIT_CACHE": scratch}, check=True)
-        return float(result.read_text()), time.perf_counter() - start
+        accuracy, left_out = json.loads(result.read_text())
+        return accuracy, time.perf_counter() - start + left_out
 
 
 def main(args: argparse.Namespace) -> None:
@@ -69,17 +76,18 @@ def main(args: argparse.Namespace) -> None:
     kept = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
     for name in args.runs:
         results = kept.setdefault(name, [])
-        while len(results) < (1 if name in ("fastai", "reference") else args.seeds):
+        while len(results) < (args.seeds if name in ("fast", "fast-uncached") else 1):
             results.append(timed(name, len(results), args))
             if args.keep:
                 args.keep.write_text(json.dumps(kept))
     print(hardware(args.device))
+    peer = kept.get("fastai") or kept.get("fastai-1-epoch")
     for name, results in kept.items():
         accuracies, seconds = zip(*results, strict=True)
         line = f"{name:14} {statistics.mean(accuracies):.1%} in {statistics.mean(seconds):.0f} s"
         line += f"  (runs: {', '.join(f'{a:.1%} in {s:.0f} s' for a, s in results)})"
-        if name != "fastai" and "fastai" in kept:
-            line += f"  {kept['fastai'][0][1] / statistics.mean(seconds):.1f}× faster"
+        if peer and not name.startswith("fastai"):
+            line += f"  {peer[0][1] / statistics.mean(seconds):.1f}× faster"
         print(line)
 
 
@@ -94,6 +102,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.child:
         run, run_seed, file = arguments.child
-        Path(file).write_text(str(RUNS[run](arguments.folder, int(run_seed), arguments.device)))
+        outcome = RUNS[run](arguments.folder, int(run_seed), arguments.device)
+        Path(file).write_text(json.dumps(outcome))
     else:
         main(arguments)

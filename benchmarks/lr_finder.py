@@ -60,6 +60,13 @@ def fashion(optimizer, activation, schedule):
     )
 
 
+def xresnet(_):
+    def make():
+        return itk.XResNet(1, [1, 1], c_out=10, act_cls=itk.Mish, widths=(32, 64))
+
+    return in_memory(itk.sample_data(size=16), 32), make, "ranger", itk.flat_then_cosine
+
+
 def few_pictures(folder, count, **options):
     frame = itk.ImageData.from_folder(folder).frame.groupby(["split", "label"]).head(count)
     return itk.ImageData.from_dataframe(frame, cache=False, **options)
@@ -90,6 +97,7 @@ def photos(folder):
 TASKS = {
     "ranger": fashion("ranger", itk.Mish, itk.flat_then_cosine),
     "sgd": fashion("sgd", nn.ReLU, itk.one_cycle),
+    "xresnet": xresnet,
     "fine-tuning": fine_tuning,
     "held-out": photos,
 }

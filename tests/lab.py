@@ -20,6 +20,10 @@ OFFLINE = [
     "--LabApp.extension_manager=readonly",
     "--LabApp.expose_app_in_browser=True",
 ]
+SETTINGS = {
+    "notebook-extension/tracker": {"windowingMode": "none"},
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+}
 
 
 def until(condition, seconds=60):
@@ -72,9 +76,10 @@ class Lab:
 def running_lab(browser, folder, **page_options):
     """`imgtoolkit lab`, started in `folder`, with settings of its own."""
     home, token = folder / ".jupyter", secrets.token_hex()
-    settings = home / "config/lab/user-settings/@jupyterlab/notebook-extension"
-    settings.mkdir(parents=True, exist_ok=True)
-    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
+    for plugin, settings in SETTINGS.items():
+        file = home / f"config/lab/user-settings/@jupyterlab/{plugin}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(settings))
     env = {
         f"JUPYTER_{kind.upper()}_DIR": str(home / kind) for kind in ("config", "data", "runtime")
     }

@@ -74,6 +74,7 @@ def choose_a_rate_and_a_schedule(lab):
     page.get_by_role("tab", name="Find LR").click()
     page.get_by_role("button", name="Run sweep").click()
     expect(page.locator("p:visible", has_text="Suggested learning rate")).to_be_visible()
+    expect(page.get_by_text("ImageData:")).to_be_hidden()
     until(lambda: lab.value("bench.lr == bench.finder.sweep.suggestion"))
     place = lab.value(
         "(lambda axes: float(axes.figure.transFigure.inverted().transform("
@@ -84,10 +85,12 @@ def choose_a_rate_and_a_schedule(lab):
     until(lambda: lab.value("bench.finder.lr") == pytest.approx(1e-3, rel=0.11))
 
     page.get_by_role("tab", name="Schedule").click()
+    lab.value("setattr(bench.finder, 'lr', 0.00097)")  # between two of the slider's notches
     handle = drag(page, "pct_start", -70)
     until(lambda: lab.value("bench.plotter.pct_start.value") < 0.6)
     page.wait_for_timeout(500)
     dragged = lab.value("bench.plotter.pct_start.value")
+    assert lab.value("bench.schedule(0)") == 0.00097
     handle.press("ArrowRight")
     until(lambda: lab.value("bench.plotter.pct_start.value") == pytest.approx(dragged + 0.01))
     expect(

@@ -38,7 +38,7 @@ def _longest_descent(values: Values) -> tuple[int, int]:
     longest = int(np.diff(breaks).argmax())
     return int(breaks[longest]), int(breaks[longest + 1]) - 1
 
-# %% ../../nbs/train/sweep.ipynb #91457856
+# %% ../../nbs/train/sweep.ipynb #a7ae9cfe
 class Reading(NamedTuple):
     """A suggested rate, or the problem that stands in its way."""
 
@@ -62,7 +62,8 @@ def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Re
     start = smooth[0]
     drop, rise = start - smooth[lowest], smooth[lowest:].max() - smooth[lowest]
     clear = max(2 * noise, 0.02 * abs(start))
-    if drop < clear and rise < clear:
+    averaged = max(1, 3.5 * _SMOOTHING_DECADES / (decades[1] - decades[0]))  # steps in one point
+    if max(drop, rise) < max(clear, 9 * noise / np.sqrt(averaged)):  # as far as noise wanders
         return Reading(
             None,
             "The loss is flat. "

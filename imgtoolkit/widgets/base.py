@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Panel', 'slider_style', 'row', 'error_html', 'code_html', 'View', 'Job']
 
-# %% ../../nbs/widgets/base.ipynb #08c8b5c3
+# %% ../../nbs/widgets/base.ipynb #c678d08a
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ import traitlets
 
 from ..viz.tables import as_text_block, text_html
 
-# %% ../../nbs/widgets/base.ipynb #bee4a09c
+# %% ../../nbs/widgets/base.ipynb #d2bebf42
 _HIDE_COPY = "<style>.itk-saved-copy{display:none}</style>"
 
 
@@ -49,7 +49,7 @@ class Panel(w.VBox):
 
 def slider_style() -> dict[str, Any]:
     """Keywords that give a labelled control room for its label, two to a row."""
-    return {"style": {"description_width": "110px"}, "layout": {"width": "420px"}}
+    return {"style": {"description_width": "110px"}, "layout": {"width": "390px"}}
 
 
 def row(*children: w.Widget) -> w.HBox:
@@ -71,10 +71,10 @@ def code_html(code: str) -> str:
         f'<pre style="white-space:pre-wrap;line-height:1.4;margin:4px 0">{text_html(code)}</pre>'
     )
 
-# %% ../../nbs/widgets/base.ipynb #db7eb6d9
+# %% ../../nbs/widgets/base.ipynb #d6b703bd
 _VIEW = """
 function render({ model, el }) {
-  el.className = "jp-RenderedHTMLCommon";
+  el.classList.add("jp-RenderedHTMLCommon");  // tabs hide it with a class of their own
   el.style.cssText = "padding:0;overflow-x:auto";
   el.dataset.lmSuppressShortcuts = "true";  // or JupyterLab takes Enter to edit the cell
   let latest = 0;
@@ -109,7 +109,7 @@ class View(anywidget.AnyWidget):
         if on_click:
             self.on_msg(lambda _, click, __: on_click(click))
 
-# %% ../../nbs/widgets/base.ipynb #9bc4f452
+# %% ../../nbs/widgets/base.ipynb #d6c01868
 class Job(w.VBox):
     """Start and Stop buttons for a Learner's job, and a place for its errors."""
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KINDS', 'build_schedule', 'schedule_code', 'SchedulePlotter', 'schedule_plotter']
 
-# %% ../../nbs/widgets/schedule.ipynb #ebb11db0
+# %% ../../nbs/widgets/schedule.ipynb #4a5e879f
 import math
 import re
 from collections.abc import Callable
@@ -35,7 +35,7 @@ from ..train.pacing import make_pace
 from ..viz.lines import Line, LinePlot
 from .base import Panel, View, code_html, error_html, row, slider_style
 
-# %% ../../nbs/widgets/schedule.ipynb #9fa2fea2
+# %% ../../nbs/widgets/schedule.ipynb #9502cd87
 KINDS = ("flat, then cosine", "one cycle", "cosine", "linear", "constant")
 _MOST_POINTS = 1000
 _OWN_MOMENTUM = -1  # a slider cannot hold None
@@ -75,7 +75,7 @@ def _curve(schedule: Schedule, epochs: int, steps_per_epoch: int) -> pd.DataFram
     ]
     return pd.DataFrame(rows, columns=["step", "epoch", "lr", "momentum"], dtype=float)
 
-# %% ../../nbs/widgets/schedule.ipynb #33b0adc2
+# %% ../../nbs/widgets/schedule.ipynb #31c0b54a
 def _past_run(run: History | StrPath) -> pd.DataFrame:
     if not isinstance(run, History) and not Path(run, "steps.csv").is_file():
         raise FileNotFoundError(
@@ -110,14 +110,8 @@ def _torch_presets(lr: float, epochs: int, steps: int) -> dict[str, Callable[...
         "StepLR": lambda opt: schedulers.StepLR(opt, max(1, epochs // 3)),
     }
 
-# %% ../../nbs/widgets/schedule.ipynb #39d4492b
-class SchedulePlotter(Panel):
-    """`.schedule` is the present schedule, `.code` makes it, and `.epochs` and `.lr` are set."""
-
-    schedule = traitlets.Instance(Schedule, allow_none=True)
-    lr = traitlets.Float(3e-3, min=1e-20)
-    epochs = traitlets.Int(5, min=1)
-
+# %% ../../nbs/widgets/schedule.ipynb #72fced63
+class _Controls(Panel):
     def __init__(self, lr: float, epochs: int, steps_per_epoch: int) -> None:
         def log_slider(label: str, value: float) -> w.FloatLogSlider:
             return w.FloatLogSlider(
@@ -137,6 +131,7 @@ class SchedulePlotter(Panel):
 
         self.kind = w.Dropdown(options=KINDS, description="Kind", **slider_style())
         self.peak, self.final = log_slider("Peak LR", lr), log_slider("Final LR", 1e-7)
+        self.peak.readout = False
         self.warm, self.pct_start = (
             share_slider("Warm-up", 0, 0.5),
             share_slider("pct_start", 0.75, 1),
@@ -174,13 +169,8 @@ class SchedulePlotter(Panel):
             w.Button(description="Pin curve"),
             w.Button(description="Clear pinned"),
         )
-        self.view, self.message, self._plot = (
-            View(),
-            w.HTML(),
-            LinePlot("learning rate", "momentum"),
-        )
-        self.pinned: dict[str, pd.DataFrame] = {}
-        shaping = [
+        self.view, self.message = View(), w.HTML()
+        self._shaping = [
             self.kind,
             self.peak,
             self.warm,
@@ -191,9 +181,21 @@ class SchedulePlotter(Panel):
             self.step_box,
         ]
         viewing = row(self.pin_button, self.clear_button, self.x_axis, self.log_axis)
-        super().__init__(
-            [row(*shaping), self.view, viewing, row(self.torch_box, self.run_box), self.message]
-        )
+        overlays = row(self.torch_box, self.run_box)
+        super().__init__([row(*self._shaping), self.view, viewing, overlays, self.message])
+
+# %% ../../nbs/widgets/schedule.ipynb #02e4e822
+class SchedulePlotter(_Controls):
+    """`.schedule` is the present schedule, `.code` makes it, and `.epochs` and `.lr` are set."""
+
+    schedule = traitlets.Instance(Schedule, allow_none=True)
+    lr = traitlets.Float(3e-3, min=1e-20)
+    epochs = traitlets.Int(5, min=1)
+
+    def __init__(self, lr: float, epochs: int, steps_per_epoch: int) -> None:
+        super().__init__(lr, epochs, steps_per_epoch)
+        self._plot = LinePlot("learning rate", "momentum")
+        self.pinned: dict[str, pd.DataFrame] = {}
         self.lr, self.epochs = lr, epochs
         self.pin_button.on_click(lambda _: self.pin())
         self.clear_button.on_click(lambda _: self.clear())
@@ -201,7 +203,7 @@ class SchedulePlotter(Panel):
         self.observe(self._lr_changed, "lr")
         self.peak.observe(self._peak_slid, "value")
         self.kind.observe(self._kind_changed, "value")
-        for control in [*shaping[2:], self.log_axis, self.x_axis]:
+        for control in [*self._shaping[2:], self.log_axis, self.x_axis]:
             control.observe(self._update, "value")
         for box in (self.torch_box, self.run_box):
             box.observe(self._overlay_chosen, "value")
@@ -257,7 +259,7 @@ class SchedulePlotter(Panel):
             self.message.value = error_html(error)
 
     def _peak_slid(self, _: object) -> None:
-        if not math.isclose(self.peak.value, self.lr):
+        if abs(math.log10(self.peak.value / self.lr)) > 0.51 * self.peak.step:  # not a mere snap
             self.lr = float(f"{self.peak.value:.2g}")
 
     def _lr_changed(self, _: object) -> None:
@@ -277,6 +279,7 @@ class SchedulePlotter(Panel):
             self.pct_start.value = usual
 
     def _update(self, _: object = None) -> None:
+        self.peak.description = f"Peak LR {self.lr:.3g}"
         shares = (round(self.warm.value, 2), round(self.pct_start.value, 2))
         momentum = None if self.momentum.value == _OWN_MOMENTUM else self.momentum.value
         schedule = build_schedule(
