@@ -19,7 +19,7 @@ from .figures import new_figure, plain_text, png_tag
 from .tables import as_text_block, text_html
 
 # %% ../../nbs/viz/images.ipynb #0f2fab9a
-_TILE = 100
+_TILE = 96
 
 
 @dataclass(repr=False)
