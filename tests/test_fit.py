@@ -171,3 +171,19 @@ def test_a_compiled_model_takes_the_same_steps():
     torch._dynamo.utils.counters.clear()
     torch.testing.assert_close(trained(True), trained(False))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_only_validated_epochs_count_for_stopping_plateaus_and_best_files(tmp_path):
+    def plateau(optimizer):
+        # No loss is ever 99% better, so every validation after the first halves the rate.
+        return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "min", 0.5, 0, 0.99)
+
+    stopping = itk.EarlyStopping(patience=2, min_delta=10)
+    learn = point_learner(validate_every=2, run_dir=tmp_path, callbacks=[stopping])
+    history = learn.fit(9, plateau)
+    assert history.frame["valid_loss"].notna().tolist() == [False, True] * 3
+    rates = history.steps["lr"].iloc[::6]
+    assert (rates / rates.iloc[0]).tolist() == [1, 1, 1, 1, 0.5, 0.5]
+    learn.load("best_loss")
+    assert learn.evaluate()["loss"] == pytest.approx(history.frame["valid_loss"].min())
+    assert point_learner(validate_every=2).fit(3).frame["accuracy"].notna().tolist()[1:] == [1, 1]

@@ -99,3 +99,12 @@ def test_mish_passes_gradcheck_and_has_a_second_derivative():
         (slope,) = torch.autograd.grad(mish(x).sum(), x, create_graph=True)
         curvatures += torch.autograd.grad(slope.sum(), x)
     torch.testing.assert_close(*curvatures)
+
+
+def test_own_widths_and_a_one_layer_stem():
+    model = itk.XResNet(1, [1, 1], c_out=5, widths=(8, 24), stem_stride=4)
+    x = torch.randn(2, 3, 33, 47)
+    assert model[:3](x).shape == (2, 24, 5, 6) and model(x).shape == (2, 5)
+    for name, value in [("widths", [8]), ("widths", [8, 0]), ("stem_stride", 0)]:
+        with pytest.raises(ValueError, match=name):
+            itk.XResNet(1, [1, 1], **{name: value})

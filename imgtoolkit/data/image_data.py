@@ -109,9 +109,9 @@ class _Targets:
             hot[row, self.ids[index]] = 1
         return torch.from_numpy(hot)
 
-# %% ../../nbs/data/image_data.ipynb #931308be
-class ImageData:
-    """Pictures ready for training. Make one with a `from_` method."""
+# %% ../../nbs/data/image_data.ipynb #c6018a44
+class _OpenedListing:
+    """The pictures of a listing, checked, split and given loaders."""
 
     def __init__(
         self,
@@ -190,6 +190,68 @@ class ImageData:
             for split in ("train", "valid")
         )
 
+    @property
+    def stats(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and standard deviation that batches are normalised by, on a 0–1 scale."""
+        return tuple(map(float, self.options.mean)), tuple(map(float, self.options.std))
+
+    @property
+    def skipped(self) -> pd.DataFrame:
+        """The files left out, at the start or since: `path`, `reason`."""
+        return pd.DataFrame(
+            [*self._skipped, *self._store.gone_bad.items()],
+            columns=["path", "reason"],
+            dtype=object,
+        )
+
+# %% ../../nbs/data/image_data.ipynb #7e8b0876
+class _ShownData(_OpenedListing):
+    """Previews and the summary."""
+
+    def show_batch(self, n: int = 16, *, split: str = "train") -> "ImageGrid":
+        """The first `n` pictures as the network will get them. Training is not affected."""
+        from imgtoolkit.viz.images import ImageGrid
+
+        check_number("n", n, 1, 1000, whole=True)
+        check_choice("split", split, ("train", "valid"))
+        loader = replace(self.train if split == "train" else self.valid, batch_size=n)
+        batch = next(loader.batches(loader.epoch), None)
+        if batch is None:
+            return ImageGrid([], [])
+        labels = self.frame["label"].iloc[loader.indices[batch.rows[:n]]]
+        captions = [", ".join(label) if self.multi_label else label for label in labels]
+        return ImageGrid(list(to_pixels(batch.x[:n], self.options)), captions)
+
+    def __repr__(self) -> str:
+        return (
+            f"ImageData: {len(self.train.indices):,} training and {len(self.valid.indices):,} "
+            "validation pictures, "
+            f"{len(self.classes):,} classes, "
+            f"{'×'.join(map(str, as_height_width(self.options.size)))} px, "
+            f"batches of {self.batch_size}, {self.backend} on {self.device}"
+        )
+
+    def _repr_html_(self) -> str:
+        parts = [
+            f"<p><b>{text_html(self)}</b></p>",
+            *(f"<p>⚠ {text_html(warning)}</p>" for warning in self.warnings),
+        ]
+        few = len(self.classes) <= 12
+        parts += [
+            table_html(self.counts.T if few else self.counts, index=True, max_rows=12),
+            self.show_batch(8).html(),
+        ]
+        if len(skipped := self.skipped):
+            parts.append(
+                "<details><summary>Skipped files: "
+                f"{len(skipped)}</summary>{table_html(skipped)}</details>"
+            )
+        return as_text_block("".join(parts))
+
+# %% ../../nbs/data/image_data.ipynb #9a59bf02
+class ImageData(_ShownData):
+    """Pictures ready for training. Make one with a `from_` method."""
+
     @classmethod
     def from_folder(cls, root: StrPath, **options: Any) -> Self:
         """Class folders under `root`, or under its `train` and `val` folders.
@@ -260,57 +322,3 @@ class ImageData:
             apply_split_files(list_folder(root), {"train": train, "valid": valid}, encoding),
             **options,
         )
-
-    @property
-    def stats(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """The mean and standard deviation that batches are normalised by, on a 0–1 scale."""
-        return tuple(map(float, self.options.mean)), tuple(map(float, self.options.std))
-
-    @property
-    def skipped(self) -> pd.DataFrame:
-        """The files left out, at the start or since: `path`, `reason`."""
-        return pd.DataFrame(
-            [*self._skipped, *self._store.gone_bad.items()],
-            columns=["path", "reason"],
-            dtype=object,
-        )
-
-    def show_batch(self, n: int = 16, *, split: str = "train") -> "ImageGrid":
-        """The first `n` pictures as the network will get them. Training is not affected."""
-        from imgtoolkit.viz.images import ImageGrid
-
-        check_number("n", n, 1, 1000, whole=True)
-        check_choice("split", split, ("train", "valid"))
-        loader = replace(self.train if split == "train" else self.valid, batch_size=n)
-        batch = next(loader.batches(loader.epoch), None)
-        if batch is None:
-            return ImageGrid([], [])
-        labels = self.frame["label"].iloc[loader.indices[batch.rows[:n]]]
-        captions = [", ".join(label) if self.multi_label else label for label in labels]
-        return ImageGrid(list(to_pixels(batch.x[:n], self.options)), captions)
-
-    def __repr__(self) -> str:
-        return (
-            f"ImageData: {len(self.train.indices):,} training and {len(self.valid.indices):,} "
-            "validation pictures, "
-            f"{len(self.classes):,} classes, "
-            f"{'×'.join(map(str, as_height_width(self.options.size)))} px, "
-            f"batches of {self.batch_size}, {self.backend} on {self.device}"
-        )
-
-    def _repr_html_(self) -> str:
-        parts = [
-            f"<p><b>{text_html(self)}</b></p>",
-            *(f"<p>⚠ {text_html(warning)}</p>" for warning in self.warnings),
-        ]
-        few = len(self.classes) <= 12
-        parts += [
-            table_html(self.counts.T if few else self.counts, index=True, max_rows=12),
-            self.show_batch(8).html(),
-        ]
-        if len(skipped := self.skipped):
-            parts.append(
-                "<details><summary>Skipped files: "
-                f"{len(skipped)}</summary>{table_html(skipped)}</details>"
-            )
-        return as_text_block("".join(parts))

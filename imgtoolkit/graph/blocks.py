@@ -41,12 +41,12 @@ def _in_series(units: Sequence[Layer]) -> bool:
     edges, count = set(links(units)[0]), len(units)
     return edges == set(pairwise(range(count))) or len(edges) == count * (count - 1) // 2
 
-# %% ../../nbs/graph/blocks.ipynb #a5073de3
+# %% ../../nbs/graph/blocks.ipynb #20b32025
 _ALL_LEAVES, _WHOLE_BLOCK, _PANEL, _STRIP, _LONG_STRIP = 12, 24, 30, 14, 40
 
 
-class Blocks:
-    """The stages and distinct blocks under `scope`."""
+class _Stages:
+    """The series of blocks under `scope`."""
 
     def __init__(self, scope: Layer) -> None:
         self.scope = scope
@@ -55,11 +55,7 @@ class Blocks:
             for source in leaf.sources:
                 self.users.setdefault(source, []).append(leaf)
         self.is_stage, self.repeats = cache(self._is_stage), cache(self._repeats)
-        self.parts, self.units, self.signature = (
-            cache(self._parts),
-            cache(self._units),
-            cache(self._signature),
-        )
+        self.parts = cache(self._parts)
 
     def _repeats(self, group: Layer) -> bool:
         """Whether `group` holds, at any depth, two branching blocks of one kind in a row."""
@@ -124,6 +120,23 @@ class Blocks:
             parts += [stage] if key and worth_it and self.is_stage(stage) else run
         return parts
 
+    def block_count(self, group: Layer) -> int:
+        """How many blocks `group` has, if it is a stage or directly holds stages."""
+        if self.is_stage(group):
+            return len(group.children)
+        stages = (part for part in self.parts(group) if self.is_stage(part))
+        return sum(
+            len(stage.children) for stage in stages if stage.kind == "run" or self.repeats(stage)
+        )
+
+# %% ../../nbs/graph/blocks.ipynb #b1b56e93
+class Blocks(_Stages):
+    """The overview and the distinct blocks of `scope`."""
+
+    def __init__(self, scope: Layer) -> None:
+        super().__init__(scope)
+        self.units, self.signature = cache(self._units), cache(self._signature)
+
     def _units(self, block: Layer) -> list[Layer]:
         """What the panel of `block` shows: all its leaves if they are few, else its parts."""
         # Many long branches side by side would wrap into a tangle.
@@ -158,15 +171,6 @@ class Blocks:
             len(parts) <= 2 and self.is_stage(parts[-1]) and self.repeats(unit) and is_chain(parts)
         )
         return around_stage or len(unit.leaves) > 0.6 * len(self.scope.leaves)
-
-    def block_count(self, group: Layer) -> int:
-        """How many blocks `group` has, if it is a stage or directly holds stages."""
-        if self.is_stage(group):
-            return len(group.children)
-        stages = (part for part in self.parts(group) if self.is_stage(part))
-        return sum(
-            len(stage.children) for stage in stages if stage.kind == "run" or self.repeats(stage)
-        )
 
     def overview(self) -> list[Layer]:
         """The top level, with wrappers and short one-off chains opened up."""

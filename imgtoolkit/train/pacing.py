@@ -56,7 +56,7 @@ def _momentum(optimizer: Optimizer) -> float:
     momentum = group_momentum(optimizer.param_groups[0])
     return math.nan if momentum is None else momentum
 
-# %% ../../nbs/train/pacing.ipynb #b97ed61e
+# %% ../../nbs/train/pacing.ipynb #8e8eccd1
 _HYPERPARAMETERS = (
     "T_max",
     "T_0",
@@ -114,6 +114,8 @@ class TorchPace:
                 )
             self.scheduler.step(valid_loss)
         elif self.every == "epoch":
+            # torch warns of no step so far if a fit resumes just after an epoch's last.
+            vars(self.optimizer)["_opt_called"] = True
             self.scheduler.step()
 
     def close(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NetworkExplorer', 'network_explorer']
 
-# %% ../../nbs/widgets/network.ipynb #ac9ac9c1
+# %% ../../nbs/widgets/network.ipynb #8286ce43
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import nn
 from ..core.arguments import nearest_hint
 from ..graph.captions import facts
 from ..graph.diagram import Diagram, depth_of, outline_of
-from ..graph.outline import Layer
+from ..graph.outline import Layer, Outline
 from ..viz.flowchart import shorten
 from ..viz.tables import as_text_block, text_html
 from .base import Panel, error_html, row
@@ -93,12 +93,9 @@ def _matches(layer: Layer, query: str) -> bool:
     query, names = query.strip().lower(), (layer.path.lower(), layer.kind.lower(), layer.family)
     return any(query in name or fnmatchcase(name, query) for name in names)
 
-# %% ../../nbs/widgets/network.ipynb #c36d2035
-_MAX_LISTED = 1000
-
-
-class NetworkExplorer(Panel):
-    """See `network_explorer`."""
+# %% ../../nbs/widgets/network.ipynb #ec43295f
+class _Choices(Panel):
+    """What is chosen, and what follows from it."""
 
     selected = traitlets.Unicode(None, allow_none=True, help="The chosen layer's path.")
     opened = traitlets.Unicode("", help="The path of the block in view; empty for the model.")
@@ -106,6 +103,61 @@ class NetworkExplorer(Panel):
     direction = traitlets.Enum(["LR", "TB"], "LR")
     color_by = traitlets.Enum(["type", "params", "flops"], "type")
     search = traitlets.Unicode("")
+    _outline: Outline
+
+    def _index(self) -> None:
+        self._layers = {layer.path: layer for layer in self._outline.root.walk()}
+        self._parents = {
+            child: layer for layer in self._layers.values() for child in layer.children
+        }
+
+    @traitlets.validate("selected", "opened")
+    def _check_path(self, proposal: Any) -> Any:
+        name, path = proposal["trait"].name, proposal["value"]
+        if path is not None and path not in self._layers:
+            raise ValueError(f"{name}={path!r} is not a layer. {nearest_hint(path, self._layers)}")
+        if name == "opened" and path and not self._layers[path].children:
+            raise ValueError(f"opened={path!r} is a single layer. Set `selected` to it instead.")
+        return path
+
+    @traitlets.validate("depth")
+    def _limit_depth(self, proposal: Any) -> int:
+        return min(int(proposal["value"]), depth_of(self._outline.root))
+
+    @traitlets.validate("color_by")
+    def _check_color(self, proposal: Any) -> Any:
+        if proposal["value"] == "flops" and not self._outline.measured:
+            raise ValueError("color_by='flops' needs an example.")
+        return proposal["value"]
+
+    @property
+    def matches(self) -> list[str]:
+        """The paths that the search finds."""
+        layers = list(self._outline.root.walk())[1:] if self.search.strip() else []
+        return [layer.path for layer in layers if _matches(layer, self.search)]
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """The selected layer's type, shapes, parameters, FLOPs and activation statistics."""
+        layer = self._layers[self.selected or self.opened]
+        flops = layer.flops if self._outline.measured else None
+        shapes = {"input": layer.inputs, "output": layer.outputs}
+        return {
+            "path": layer.path,
+            "type": layer.kind,
+            **shapes,
+            "params": layer.n_params,
+            "flops": flops,
+            **layer.stats,
+        }
+
+# %% ../../nbs/widgets/network.ipynb #7debc71d
+_MAX_LISTED = 1000
+
+
+class NetworkExplorer(_Choices):
+    """See `network_explorer`."""
+
     diagram: Diagram
 
     def __init__(self, model: nn.Module, example: Any = None) -> None:
@@ -118,12 +170,6 @@ class NetworkExplorer(Panel):
         self._redraw()
         self.observe(self._redraw, ["opened", "depth", "direction", "color_by", "search"])
         self.observe(self._show_selection, "selected")
-
-    def _index(self) -> None:
-        self._layers = {layer.path: layer for layer in self._outline.root.walk()}
-        self._parents = {
-            child: layer for layer in self._layers.values() for child in layer.children
-        }
 
     def _build_controls(self) -> None:
         def control(kind: Any, label: str, width: int, **options: Any) -> Any:
@@ -174,46 +220,6 @@ class NetworkExplorer(Panel):
             ),
             *self.children,
         )
-
-    @traitlets.validate("selected", "opened")
-    def _check_path(self, proposal: Any) -> Any:
-        name, path = proposal["trait"].name, proposal["value"]
-        if path is not None and path not in self._layers:
-            raise ValueError(f"{name}={path!r} is not a layer. {nearest_hint(path, self._layers)}")
-        if name == "opened" and path and not self._layers[path].children:
-            raise ValueError(f"opened={path!r} is a single layer. Set `selected` to it instead.")
-        return path
-
-    @traitlets.validate("depth")
-    def _limit_depth(self, proposal: Any) -> int:
-        return min(int(proposal["value"]), depth_of(self._outline.root))
-
-    @traitlets.validate("color_by")
-    def _check_color(self, proposal: Any) -> Any:
-        if proposal["value"] == "flops" and not self._outline.measured:
-            raise ValueError("color_by='flops' needs an example.")
-        return proposal["value"]
-
-    @property
-    def matches(self) -> list[str]:
-        """The paths that the search finds."""
-        layers = list(self._outline.root.walk())[1:] if self.search.strip() else []
-        return [layer.path for layer in layers if _matches(layer, self.search)]
-
-    @property
-    def details(self) -> dict[str, Any]:
-        """The selected layer's type, shapes, parameters, FLOPs and activation statistics."""
-        layer = self._layers[self.selected or self.opened]
-        flops = layer.flops if self._outline.measured else None
-        shapes = {"input": layer.inputs, "output": layer.outputs}
-        return {
-            "path": layer.path,
-            "type": layer.kind,
-            **shapes,
-            "params": layer.n_params,
-            "flops": flops,
-            **layer.stats,
-        }
 
     def refresh(self) -> None:
         """Run the model again, as after training."""
@@ -286,7 +292,7 @@ class NetworkExplorer(Panel):
     def __repr__(self) -> str:
         return f"<NetworkExplorer of {self._outline.root.kind}>"
 
-
+# %% ../../nbs/widgets/network.ipynb #8d81e398
 def network_explorer(model: nn.Module, example: Any = None) -> NetworkExplorer:
     """A diagram of `model` to click through and search.
 

@@ -200,9 +200,9 @@ class SchedulePlotter(_Controls):
         self.pin_button.on_click(lambda _: self.pin())
         self.clear_button.on_click(lambda _: self.clear())
         traitlets.link((self, "epochs"), (self.epoch_box, "value"))
-        self.observe(self._lr_changed, "lr")
+        self.observe(self._follow_lr, "lr")
         self.peak.observe(self._peak_slid, "value")
-        self.kind.observe(self._kind_changed, "value")
+        self.kind.observe(self._follow_kind, "value")
         for control in [*self._shaping[2:], self.log_axis, self.x_axis]:
             control.observe(self._update, "value")
         for box in (self.torch_box, self.run_box):
@@ -262,12 +262,12 @@ class SchedulePlotter(_Controls):
         if abs(math.log10(self.peak.value / self.lr)) > 0.51 * self.peak.step:  # not a mere snap
             self.lr = float(f"{self.peak.value:.2g}")
 
-    def _lr_changed(self, _: object) -> None:
+    def _follow_lr(self, _: object) -> None:
         self.peak.min, self.peak.max = min(-10, math.log10(self.lr)), max(3, math.log10(self.lr))
         self.peak.value = self.lr
         self._update()
 
-    def _kind_changed(self, _: object) -> None:
+    def _follow_kind(self, _: object) -> None:
         self.pct_start.disabled, self.final.disabled = (
             self.kind.value not in KINDS[:2],
             self.kind.value == "constant",
