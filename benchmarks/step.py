@@ -11,6 +11,7 @@ from common import fastai_learner, hardware, in_turns, speed_up
 from torch import nn
 
 import imgtoolkit as itk
+from imgtoolkit.core.memory import reuse_freed_memory
 
 
 class StepTimes(itk.Callback):
@@ -60,8 +61,11 @@ def mish(device, rounds):
 
                 return both_ways
 
-            seconds = in_turns({"torch": job(nn.Mish()), "ours": job(itk.Mish())}, 5 * rounds)
-            print(f"Mish, {dtype}, {count:,} values: {speed_up(*seconds.values())}")
+            jobs = {"torch": job(nn.Mish()), "ours": job(itk.Mish())}
+            alone = speed_up(*in_turns(jobs, 10 * rounds).values())
+            with reuse_freed_memory():  # as inside `fit`, and for both
+                in_fit = speed_up(*in_turns(jobs, 10 * rounds).values())
+            print(f"Mish, {dtype}, {count:,} values: {alone}; with fit's allocator {in_fit}")
 
 
 def compilation(device, _):

@@ -32,21 +32,22 @@ def _backward_by_formula(x: Tensor, grad: Tensor, out: Tensor) -> None:
     x.mul_(e.addcmul_(e, e))
     torch.mul(h.addcdiv_(x, denominator).div_(denominator), grad, out=out)
 
-# %% ../../nbs/models/mish.ipynb #c67ccfaf
+# %% ../../nbs/models/mish.ipynb #48c60036
 @cache
 def _tables(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Mish and its slope for every bit pattern of `dtype`."""
+    """The bits of Mish and of its slope, for every bit pattern of `dtype`."""
     x = torch.arange(1 << 16, device="cpu").to(torch.int16).view(dtype).double()
     gate = F.softplus(x).tanh()
     slope = gate + x * x.sigmoid() * (1 - gate * gate)
-    return (x * gate).to(dtype), slope.to(dtype)
+    # As integers, which gather copies without a detour through float32.
+    return (x * gate).to(dtype).view(torch.int16), slope.to(dtype).view(torch.int16)
 
 
 def _look_up(table: Tensor, x: Tensor, out: Tensor) -> Tensor:
     # gather spreads rows over threads, where a 1-D lookup would use one.
     rows = 64 if len(x) % 64 == 0 else 1
     bits = x.view(torch.uint16).view(rows, -1).long()
-    torch.gather(table.expand(rows, -1), 1, bits, out=out.view(rows, -1))
+    torch.gather(table.expand(rows, -1), 1, bits, out=out.view(torch.int16).view(rows, -1))
     return out
 
 
