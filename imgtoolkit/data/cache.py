@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shrunken_shapes', 'PixelCache']
 
-# %% ../../nbs/data/cache.ipynb #8066d5fd
+# %% ../../nbs/data/cache.ipynb #f4d82b7a
 import mmap
 import re
 import shutil
@@ -20,7 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .checks import Picture, digest
-from .images import Pixels, read_resized
+from .images import read_resized
+from .resizing import Pixels
 
 # %% ../../nbs/data/cache.ipynb #d03d24ca
 _CHECKSUM_BYTES = 4

@@ -5,9 +5,12 @@
 # %% auto #0
 __all__ = ['define_pipeline', 'device_id', 'to_torch', 'as_bitmap_file', 'DaliRenderer']
 
-# %% ../../nbs/data/dali.ipynb #24ae942a
+# %% ../../nbs/data/dali.ipynb #b94c8e57
 import io
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager, nullcontext
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -18,11 +21,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from .images import Pixels
 from .options import PipelineOptions
 from .plan import POLICY_ROUNDS, POLICY_STRENGTHS, Array, BatchPlan
+from .resizing import QUICK_FILTERS, Pixels, resize_all
 
-# %% ../../nbs/data/dali.ipynb #bc3f37c6
+# %% ../../nbs/data/dali.ipynb #83af3f7a
 _FILTERS = {
     "nearest": types.INTERP_NN,
     "linear": types.INTERP_LINEAR,
@@ -82,14 +85,23 @@ def _with_policy(images: Any, name: str, size: Any) -> Any:
     return images
 
 
+def _resizes_in_dali(options: PipelineOptions, on_gpu: bool) -> bool:
+    return on_gpu or options.interpolation not in QUICK_FILTERS
+
+
 def _graph(options: PipelineOptions, draws: Collection[str], encoded: bool, on_gpu: bool) -> Any:
     if encoded:
         images = _decoded(options, on_gpu)
     else:
         images = fn.external_source(name="images", dtype=types.UINT8, layout="HWC")
         images = images.gpu() if on_gpu else images
-    size = fn.external_source(name="size")
-    images = fn.resize(images, size=size, interp_type=_FILTERS[options.interpolation])
+    if _resizes_in_dali(options, on_gpu):
+        size = fn.external_source(name="size")
+        images = fn.resize(images, size=size, interp_type=_FILTERS[options.interpolation])
+    elif encoded:
+        return images
+    else:
+        size = images.shape()[:2]
     if "shift" in draws:
         corner, extent = fn.external_source(name="shift"), fn.cast(size, dtype=types.INT32)
         images = fn.slice(
@@ -132,7 +144,7 @@ def define_pipeline(
         seed=0,
     )
 
-# %% ../../nbs/data/dali.ipynb #00e62f9f
+# %% ../../nbs/data/dali.ipynb #62b93234
 def device_id(device: torch.device) -> int | None:
     """DALI's name for a torch device."""
     return (device.index or 0) if device.type == "cuda" else None
@@ -154,22 +166,27 @@ def as_bitmap_file(pixels: Pixels) -> Array:
     Image.fromarray(pixels).save(file, "BMP")
     return np.frombuffer(file.getvalue(), np.uint8)
 
-
+# %% ../../nbs/data/dali.ipynb #c4ad12ad
 class DaliRenderer:
     """Runs plans through pipelines that it builds on first need."""
 
-    def __init__(self, options: PipelineOptions, batch_size: int, device: torch.device) -> None:
-        self.options, self.batch_size, self.device = options, batch_size, device
-        self._pipelines: dict[bool, Pipeline] = {}
+    def __init__(
+        self,
+        options: PipelineOptions,
+        batch_size: int,
+        device: torch.device,
+        pool: Executor | None = None,
+    ) -> None:
+        self.options, self.batch_size, self.device, self.pool = options, batch_size, device, pool
+        self._idle = {encoded: SimpleQueue[Pipeline]() for encoded in (False, True)}
 
-    def render(
-        self, images: Sequence[Array], plan: BatchPlan, boxes: Array | None = None
-    ) -> Tensor:
-        """A batch from cropped pixels or, with `boxes` in pixels, from file bytes."""
-        encoded = boxes is not None
-        # A pipeline that fails is dead, so it goes back only after a good run.
-        pipeline = self._pipelines.pop(encoded, None)
-        if pipeline is None:
+    @contextmanager
+    def _outputs(self, plan: BatchPlan, inputs: dict[str, Any]) -> Iterator[Any]:
+        """DALI's output for `inputs`, which holds until the block ends."""
+        encoded = "box" in inputs
+        try:
+            pipeline = self._idle[encoded].get_nowait()
+        except Empty:
             pipeline = define_pipeline(
                 self.options,
                 plan.draws,
@@ -178,12 +195,28 @@ class DaliRenderer:
                 device=self.device,
             )
             pipeline.build()
-        inputs = {name: plan.draws[name] for name in plan.draws.keys() - {"box", "erase"}}
-        inputs["size"] = np.full((len(images), 2), plan.size, np.float32)
+        for name, values in inputs.items():
+            pipeline.feed_input(name, values)
+        yield pipeline.run()[0]
+        self._idle[encoded].put(pipeline)  # not after an error: a pipeline that fails is dead
+
+    def render(
+        self, images: Sequence[Array], plan: BatchPlan, boxes: Array | None = None
+    ) -> Tensor:
+        """A batch from cropped pixels or, with `boxes` in pixels, from file bytes."""
+        inputs: dict[str, Any] = {"images": list(images)}
         if boxes is not None:
             inputs["box"] = boxes
-        for name, values in {"images": list(images), **inputs}.items():
-            pipeline.feed_input(name, values)
-        batch = to_torch(pipeline.run()[0])
-        self._pipelines[encoded] = pipeline
-        return batch
+        if _resizes_in_dali(self.options, self.device.type == "cuda"):
+            inputs["size"] = np.full((len(images), 2), plan.size, np.float32)
+        else:
+            with nullcontext(images) if boxes is None else self._outputs(plan, inputs) as decoded:
+                crops = [np.asarray(crop) for crop in decoded]
+                inputs = {
+                    "images": np.stack(
+                        resize_all(crops, plan.size, self.options.interpolation, self.pool)
+                    )
+                }
+        inputs |= {name: plan.draws[name] for name in plan.draws.keys() - {"box", "erase"}}
+        with self._outputs(plan, inputs) as batch:
+            return to_torch(batch)

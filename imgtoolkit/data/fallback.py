@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['render_with_pillow']
 
-# %% ../../nbs/data/fallback.ipynb #c0466a88
+# %% ../../nbs/data/fallback.ipynb #efbf7d5a
 from collections.abc import Sequence
 from concurrent.futures import Executor
 
@@ -14,23 +14,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .images import Pixels
 from .options import PipelineOptions
 from .plan import BatchPlan
+from .resizing import Pixels, resized
 
-# %% ../../nbs/data/fallback.ipynb #3b5acac2
-_FILTERS = {
-    "nearest": Image.Resampling.NEAREST,
-    "linear": Image.Resampling.BILINEAR,
-    "triangular": Image.Resampling.BILINEAR,
-    "cubic": Image.Resampling.BICUBIC,
-    "lanczos": Image.Resampling.LANCZOS,
-}
-
-
+# %% ../../nbs/data/fallback.ipynb #555dbbda
 def _transform(crop: Pixels, position: int, plan: BatchPlan, options: PipelineOptions) -> Pixels:
     (height, width), draws = plan
-    image = Image.fromarray(crop).resize((width, height), _FILTERS[options.interpolation])
+    image = Image.fromarray(resized(crop, plan.size, options.interpolation))
     if "shift" in draws:
         top, left = draws["shift"][position].tolist()
         image = image.crop((left, top, left + width, top + height))

@@ -36,14 +36,14 @@ from .store import PictureStore
 
 T = TypeVar("T")
 
-# %% ../../nbs/data/loader.ipynb #3f53eb2b
-def _prefetched(make: Callable[[int], T], steps: range, ahead: int) -> Generator[T, None, None]:
-    worker, pending = ThreadPoolExecutor(1, "imgtoolkit-loader"), deque[Future[T]]()
+# %% ../../nbs/data/loader.ipynb #93f2ddc7
+def _prefetched(make: Callable[[int], T], steps: range, threads: int) -> Generator[T, None, None]:
+    worker, pending = ThreadPoolExecutor(threads, "imgtoolkit-loader"), deque[Future[T]]()
     try:
         for step in steps:
             pending.append(worker.submit(make, step))
             # The first batch comes alone, so that a peek costs one batch.
-            if len(pending) > ahead or step == steps.start:
+            if len(pending) > threads + 1 or step == steps.start:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -59,7 +59,7 @@ class Batch(NamedTuple):
     y: Tensor
     rows: Indices
 
-# %% ../../nbs/data/loader.ipynb #f0c65c5c
+# %% ../../nbs/data/loader.ipynb #23f92c60
 @dataclass(eq=False, repr=False)
 class ImageLoader(EpochCounter):
     """One split of an `ImageData`: re-iterable, with `len()` in batches."""
@@ -152,7 +152,8 @@ class ImageLoader(EpochCounter):
                 y = self.targets(self.indices[rows[kept]]).to(self.device)
                 return Batch(step, x, y, rows[kept]), errors
 
-            with closing(_prefetched(make, range(start, len(steps)), ahead=2)) as made:
+            threads = min(2, self.options.threads) if self.device.type == "cpu" else 1
+            with closing(_prefetched(make, range(start, len(steps)), threads)) as made:
                 for batch, errors in made:
                     self._report(errors)
                     if batch is not None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dali_is_installed', 'choose_backend', 'Rendered', 'erase_boxes', 'Renderer', 'to_pixels']
 
-# %% ../../nbs/data/rendering.ipynb #c12e400a
+# %% ../../nbs/data/rendering.ipynb #f7d37c8d
 from concurrent.futures import Executor
 from contextlib import suppress
 from importlib.util import find_spec
@@ -18,9 +18,10 @@ from torch import Tensor
 from ..core.arguments import check_choice
 from .checks import Picture, stamp_of
 from .fallback import render_with_pillow
-from .images import BadImageError, Pixels
+from .images import BadImageError
 from .options import PipelineOptions
 from .plan import Array, BatchPlan, pixel_boxes
+from .resizing import Pixels
 from .samplers import Indices
 from .store import PictureStore
 
@@ -50,7 +51,7 @@ def choose_backend(backend: str, options: PipelineOptions, device: torch.device)
         )
     return backend
 
-# %% ../../nbs/data/rendering.ipynb #fba4d220
+# %% ../../nbs/data/rendering.ipynb #ceb55880
 class Rendered(NamedTuple):
     """A batch, the positions in the plan that made it in, and why the others did not."""
 
@@ -75,7 +76,7 @@ def erase_boxes(x: Tensor, boxes: Array, layout: str) -> None:
 
 
 class Renderer:
-    """Makes batches from one store, on one thread at a time."""
+    """Makes batches from one store. Several threads may call it at once."""
 
     def __init__(
         self,
@@ -91,7 +92,7 @@ class Renderer:
         if backend == "dali":
             from imgtoolkit.data.dali import DaliRenderer
 
-            self._dali = DaliRenderer(options, batch_size, device)
+            self._dali = DaliRenderer(options, batch_size, device, pool)
 
     def render(self, indices: Indices, plan: BatchPlan) -> Rendered:
         """The pictures at `indices`, as `plan` says, without any that cannot be read."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PictureStore', 'crop_to']
 
-# %% ../../nbs/data/store.ipynb #9a47df3d
+# %% ../../nbs/data/store.ipynb #59985c82
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
@@ -14,8 +14,9 @@ import numpy as np
 
 from .cache import PixelCache, shrunken_shapes
 from .checks import Picture
-from .images import BadImageError, Pixels, read_image, read_resized
+from .images import BadImageError, read_image, read_resized
 from .plan import Array, pixel_boxes
+from .resizing import Pixels
 from .samplers import Indices
 
 # %% ../../nbs/data/store.ipynb #8e1a2c73

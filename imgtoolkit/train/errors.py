@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTHING', 'Mistakes', 'find_mistakes']
 
-# %% ../../nbs/train/errors.ipynb #d45cea63
+# %% ../../nbs/train/errors.ipynb #cfee3962
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -17,8 +17,9 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from ..data.images import BadImageError, Pixels, read_resized
+from ..data.images import BadImageError, read_resized
 from ..data.loader import ImageLoader
+from ..data.resizing import Pixels
 from .evaluation import collect
 from .metrics import is_multi_label
 from .step import check_head
