@@ -1,7 +1,8 @@
 """How steady and how good is the suggested learning rate, beside the peers' rules?
 
 For each task: five seeded sweeps, then training on a half-decade grid and at our suggestions.
-fastai's and torch-lr-finder's own code reads the same sweeps, smoothed as each would smooth them.
+fastai's and torch-lr-finder's own code reads sweeps over the same batches, smoothed as each would
+smooth them, and with Ranger's own warm-up left on, as they would leave it.
 A peer is scored at the grid point nearest to its suggestion.
 """
 
@@ -12,6 +13,7 @@ import io
 import json
 import statistics
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -129,9 +131,12 @@ def study(task, folder, epochs, repeats, saved):
         torch.manual_seed(seed)
         return itk.Learner(make(), data, optimizer=optimizer, seed=seed, progress=False)
 
-    def sweep(seed):
-        if (key := f"sweep {seed}") not in saved:
-            found = learner(seed).lr_find(steps=STEPS)
+    def sweep(seed, for_peers=False):
+        plain = for_peers and optimizer == "ranger"
+        if (key := f"sweep {seed} {plain}") not in saved:
+            warm_up_left_on = mock.patch.object(itk.Ranger, "_warmed_up", contextlib.nullcontext)
+            with warm_up_left_on if plain else contextlib.nullcontext():
+                found = learner(seed).lr_find(steps=STEPS)
             saved[key] = [found.frame.to_dict("list"), found.limits, found.diverged]
         frame, limits, diverged = saved[key]
         return Sweep(pd.DataFrame(frame), limits, diverged)
@@ -146,8 +151,10 @@ def study(task, folder, epochs, repeats, saved):
                 saved[key] = 0.0
         return saved[key]
 
-    sweeps = [sweep(seed) for seed in SEEDS]
-    rules = pd.DataFrame({"imgtoolkit": s.suggestion} | peers_suggest(s.frame) for s in sweeps)
+    rules = pd.DataFrame(
+        {"imgtoolkit": sweep(seed).suggestion} | peers_suggest(sweep(seed, True).frame)
+        for seed in SEEDS
+    )
 
     def on_grid(index):
         return statistics.mean(accuracy(10 ** (index / 2), seed) for seed in SEEDS[:repeats])
@@ -173,7 +180,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", help="Imagenette")
 parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
 parser.add_argument("--epochs", type=int, default=3)
-parser.add_argument("--repeats", type=int, default=3, help="seeds trained per rate, up to 5")
+parser.add_argument("--repeats", type=int, default=5, help="seeds trained per rate, up to 5")
 parser.add_argument("--keep", type=Path, help="a JSON file in which sweeps and results are kept")
 args = parser.parse_args()
 

@@ -104,3 +104,15 @@ def test_compare_pairs_runs_matches_scipy_and_resumes(photos, tmp_path):
     assert "<b>/.." not in result._repr_html_() and "&lt;b&gt;/.." in result._repr_html_()
     with pytest.raises(ValueError, match="epochs: was 2"):
         itk.compare(variants, 3, 0.01, **options)
+
+
+def test_ranger_takes_full_steps_in_a_sweep_and_warms_up_afterwards():
+    # The loss is the one weight, so the fall from step to step is the length of the step.
+    model, batches = nn.Linear(1, 1, bias=False), [(torch.ones(2, 1), torch.zeros(2))] * 12
+    ranger = itk.Ranger(model.parameters())
+    options = {"loss": lambda out, _: out.mean(), "precision": "fp32", "progress": False}
+    learn = itk.Learner(model, (batches, None), optimizer=ranger, **options)
+    sweep = learn.lr_find(start=1e-3, end=2e-3, steps=12, on_update=lambda _: None).frame
+    steps = learn.fit(1, 1e-3).steps
+    swept, fitted = ((t["loss"][8] - t["loss"][9]) / t["lr"][8] for t in (sweep, steps))
+    assert swept == pytest.approx(1, abs=0.01) and fitted < 0.2

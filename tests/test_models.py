@@ -1,5 +1,7 @@
 """XResNet, Mish and the reference recipe, against fastai and torch."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,3 +110,11 @@ def test_own_widths_and_a_one_layer_stem():
     for name, value in [("widths", [8]), ("widths", [8, 0]), ("stem_stride", 0)]:
         with pytest.raises(ValueError, match=name):
             itk.XResNet(1, [1, 1], **{name: value})
+
+
+def test_mish_trains_after_a_thread_first_met_it_in_inference_mode():
+    x = torch.randn(1 << 16, dtype=torch.bfloat16, requires_grad=True)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(torch.inference_mode()(itk.Mish()), x.detach()).result()
+        thread.submit(lambda: itk.Mish()(x).sum().backward()).result()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(F.mish(x).sum(), x)[0])

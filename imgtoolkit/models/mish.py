@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Mish']
 
-# %% ../../nbs/models/mish.ipynb #5b8ff886
+# %% ../../nbs/models/mish.ipynb #b6e08b11
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -32,7 +33,7 @@ def _backward_by_formula(x: Tensor, grad: Tensor, out: Tensor) -> None:
     x.mul_(e.addcmul_(e, e))
     torch.mul(h.addcdiv_(x, denominator).div_(denominator), grad, out=out)
 
-# %% ../../nbs/models/mish.ipynb #48c60036
+# %% ../../nbs/models/mish.ipynb #272d85b3
 @cache
 def _tables(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The bits of Mish and of its slope, for every bit pattern of `dtype`."""
@@ -43,10 +44,22 @@ def _tables(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (x * gate).to(dtype).view(torch.int16), slope.to(dtype).view(torch.int16)
 
 
+_scratch = threading.local()
+
+
+def _indices(x: Tensor) -> Tensor:
+    """The bits of `x` as int64, in a buffer that is kept: fresh pages cost as much as the work."""
+    if len(getattr(_scratch, "indices", ())) < len(x):
+        with torch.inference_mode(False):
+            _scratch.indices = torch.empty(len(x), dtype=torch.int64, device="cpu")
+    buffer: Tensor = _scratch.indices
+    return buffer[: len(x)].copy_(x.view(torch.uint16))
+
+
 def _look_up(table: Tensor, x: Tensor, out: Tensor) -> Tensor:
     # gather spreads rows over threads, where a 1-D lookup would use one.
     rows = 64 if len(x) % 64 == 0 else 1
-    bits = x.view(torch.uint16).view(rows, -1).long()
+    bits = _indices(x).view(rows, -1)
     torch.gather(table.expand(rows, -1), 1, bits, out=out.view(torch.int16).view(rows, -1))
     return out
 
@@ -58,7 +71,7 @@ def _forward_by_table(x: Tensor, out: Tensor) -> None:
 def _backward_by_table(x: Tensor, grad: Tensor, out: Tensor) -> None:
     _look_up(_tables(x.dtype)[1], x, out).mul_(grad)
 
-# %% ../../nbs/models/mish.ipynb #e6b01bf6
+# %% ../../nbs/models/mish.ipynb #7605bf84
 _PIECE_BYTES_PER_THREAD = 1 << 19
 
 

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['run_sweep']
 
-# %% ../../nbs/train/finder.ipynb #4377680d
+# %% ../../nbs/train/finder.ipynb #8c874d5d
 import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from itertools import count, islice
 from typing import Any
 
@@ -25,10 +25,11 @@ from ..core.notebook import in_notebook
 from ..core.state import preserve_model, seed_everything
 from ..schedules import set_group
 from .feed import Feed
+from .optim import Ranger
 from .progress import Throttle, updatable_output
 from .sweep import Sweep
 
-# %% ../../nbs/train/finder.ipynb #93ab1263
+# %% ../../nbs/train/finder.ipynb #b5b1d3ba
 @contextmanager
 def _scratch_optimizer(learn: Any) -> Iterator[Optimizer]:
     scaler = learn._stepper.scaler
@@ -37,7 +38,9 @@ def _scratch_optimizer(learn: Any) -> Iterator[Optimizer]:
     state, groups = optimizer.state, [dict(group) for group in optimizer.param_groups]
     optimizer.state = defaultdict(dict)
     try:
-        yield optimizer
+        # Ranger's own warm-up would make each rate look safer than it is later in a fit.
+        with optimizer._warmed_up() if isinstance(optimizer, Ranger) else nullcontext():
+            yield optimizer
     finally:
         optimizer.state = state
         for group, own in zip(optimizer.param_groups, groups, strict=True):

@@ -6,10 +6,11 @@
 __all__ = ['OptimizerChoice', 'OPTIMIZER_NAMES', 'DEFAULT_WEIGHT_DECAY', 'Ranger', 'OneCyclePolicy', 'DecoupledSGD',
            'parameter_groups', 'make_optimizer']
 
-# %% ../../nbs/train/optim.ipynb #d4e19cbe
+# %% ../../nbs/train/optim.ipynb #1e3bdec9
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -23,9 +24,11 @@ from ..core.params import group_by_key
 from ..schedules import note_lr_scales, set_group
 from .muon import Muon
 
-# %% ../../nbs/train/optim.ipynb #1ff09fb0
+# %% ../../nbs/train/optim.ipynb #6e47a458
 class Ranger(Optimizer):
     """RAdam with decoupled weight decay, inside Lookahead."""
+
+    _warms_up = True
 
     def __init__(
         self,
@@ -60,6 +63,15 @@ class Ranger(Optimizer):
         """Forget the slow weights, which would pull the model back after weights are loaded."""
         for state in self.state.values():
             state.pop("slow", None)
+
+    @contextmanager
+    def _warmed_up(self) -> Iterator[None]:
+        """Take full steps, where RAdam would shorten the first few hundred."""
+        self._warms_up = False
+        try:
+            yield
+        finally:
+            del self._warms_up
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -99,6 +111,7 @@ class Ranger(Optimizer):
         length = limit - 2 * step * beta2**step / settled
         if length > 5:
             trust = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+            trust = trust if self._warms_up else 1
             spread = torch._foreach_sqrt(squares)
             torch._foreach_add_(spread, group["eps"] * math.sqrt(settled))
             torch._foreach_addcdiv_(params, means, spread, -step_size * math.sqrt(trust * settled))

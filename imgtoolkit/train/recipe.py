@@ -61,7 +61,7 @@ def _fast_data(folder: StrPath, options: Mapping[str, Any]) -> ImageData:
         suited = {"area": (0.5, 1.0), "progressive": sizes}
     return ImageData(listing, **{"size": size, **suited, **options})
 
-# %% ../../nbs/train/recipe.ipynb #c23e89d8
+# %% ../../nbs/train/recipe.ipynb #31116207
 def fast_recipe(
     folder: StrPath,
     *,
@@ -76,13 +76,16 @@ def fast_recipe(
     keywords, such as `run_dir`, to the `Learner`.
     """
     check_number("seed", seed, 0, whole=True)
-    epochs = 6 if epochs is None else epochs
-    check_number("epochs", epochs, 1, whole=True)
+    if epochs is not None:
+        check_number("epochs", epochs, 1, whole=True)
     data = _fast_data(folder, data_options or {})
-    stride = 2 if min(as_height_width(data.options.size)) <= _THUMBNAIL_SIDE else 4
+    if min(as_height_width(data.options.size)) <= _THUMBNAIL_SIDE:
+        epochs, stride, widths = epochs or 8, 1, (32, 64, 128)
+    else:
+        epochs, stride, widths = epochs or 6, 4, (64, 128, 256)
     with preserve_rng():
         seed_everything(seed)
-        model = XResNet(1, [1, 1, 1], c_out=len(data.classes), stem_stride=stride)
+        model = XResNet(1, [1, 1, 1], c_out=len(data.classes), widths=widths, stem_stride=stride)
     chosen: dict[str, Any] = {
         "optimizer": "muon",
         "weight_decay": 0.05,
