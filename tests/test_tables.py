@@ -87,3 +87,10 @@ def test_several_labels_from_text_or_lists(root):
         assert data.classes == ["sea", "sun"]
         assert [y.tolist() for _, y in [*data.train, *data.valid]] == [[[1, 1]], [[0, 0], [1, 0]]]
         assert next(iter(data.train))[1].is_floating_point()
+
+
+def test_a_no_break_space_makes_no_new_class_and_hides_no_file(tmp_path):
+    touch_pictures(tmp_path, "my\xa0shots/9\u202fAM.png", "b.png")
+    text = "path,label\nmy\xa0shots/9\u202fAM.png,sea\xa0lion\nb.png,sea lion\n"
+    data = load(tmp_path, text, valid_fraction=0)
+    assert data.classes == ["sea lion"] and len(data.frame) == 2

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Entry', 'Listing', 'tidy_name', 'sorted_classes', 'assign_splits']
 
-# %% ../../nbs/data/listing.ipynb #ee8734b2
+# %% ../../nbs/data/listing.ipynb #281b692f
 import hashlib
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -34,10 +35,13 @@ class Listing:
     skipped: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-# %% ../../nbs/data/listing.ipynb #d7d45f47
+# %% ../../nbs/data/listing.ipynb #7807a370
+_ODD_SPACE = re.compile("[\xa0\u2000-\u200a\u202f]")
+
+
 def tidy_name(name: str) -> str:
-    """`name` without surrounding space, with its accents in composed form."""
-    return unicodedata.normalize("NFC", name).strip()
+    """`name` without surrounding space, with plain spaces inside and accents in composed form."""
+    return _ODD_SPACE.sub(" ", unicodedata.normalize("NFC", name)).strip()
 
 
 def sorted_classes(labels: Iterable[str]) -> list[str]:
