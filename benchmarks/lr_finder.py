@@ -96,12 +96,22 @@ def photos(folder):
     return data, lambda: small_cnn(nn.GELU, (16, 24, 32)), "adamw", itk.one_cycle
 
 
+def held_out(folder):
+    """Not for tuning the rule on."""
+
+    def make():
+        return itk.XResNet(1, [1, 1], c_out=10, widths=(24, 48), stem_stride=4)
+
+    return in_memory(few_pictures(folder, 400, size=48), 64), make, "ranger", itk.flat_then_cosine
+
+
 TASKS = {
     "ranger": fashion("ranger", itk.Mish, itk.flat_then_cosine),
     "sgd": fashion("sgd", nn.ReLU, itk.one_cycle),
     "xresnet": xresnet,
     "fine-tuning": fine_tuning,
-    "held-out": photos,
+    "photos": photos,
+    "held-out": held_out,
 }
 
 

@@ -44,13 +44,13 @@ def work_through(lab):
     """Press each tab's button, as a user would."""
     for tab, button, done in [
         ("Find LR", "Run sweep", "bench.finder.lr is not None"),
-        ("Schedule", "Pin", "True"),
         ("Train", "Train", "len(bench.learn.history.frame) == 4 and not bench.learn.busy"),
         ("Mistakes", "Look at mistakes", "bench.mistakes.saved_html != ''"),
     ]:
         lab.page.get_by_role("tab", name=tab).click()
         lab.page.get_by_role("button", name=button).first.click()
         until(lambda done=done: lab.value(done), 300)
+    lab.value("bench.plotter.overlay(itk.one_cycle(0.06), 'one cycle') or True")
 
 
 def photograph(lab, theme, folder):

@@ -62,7 +62,7 @@ def test_labels_survive_pandas_own_writer(root, labels):
         (CLEAN + "in/a.jpg,café,True", "both training and validation"),
         (CLEAN.replace("007", "cat,dog"), "line 3 has more cells"),
         (CLEAN.partition("\n")[2], "no header"),
-        (CLEAN.replace("in/", "out/"), "Pass root="),
+        (CLEAN.replace("in/", "out/"), "and root="),
         ("path,colour,size\nin/a.jpg,red,big", "Pass label_column="),
         (CLEAN.replace("café", "кошка").encode("cp1251"), "encoding="),
         (b"PK\x03\x04rest", "Save it as CSV"),

@@ -161,7 +161,7 @@ def _split_of(value: str, column: str, place: str) -> str:
         )
     return "valid" if (word in _YES) != (_key(column) in _TRAIN_FLAG_NAMES) else "train"
 
-# %% ../../nbs/data/tables.ipynb #83766670
+# %% ../../nbs/data/tables.ipynb #51bc99a1
 def _merge(old: Entry, new: Entry, multi_label: bool, place: str) -> Entry:
     if old.split != new.split:
         raise ValueError(f"{place}: {new.path} is in both training and validation. Keep one row.")
@@ -249,7 +249,7 @@ def list_table(
         path, reason = listing.skipped[0]
         raise ValueError(
             f"No row gives a picture. For {path}, {reason}. "
-            "Pass root=, the folder that the names start from."
+            "Check label_column=, and root=, the folder that the names start from."
         )
     listing.entries = list(entries.values())
     listing.notes += [f"{what}: {count}." for what, count in left_out.items()]

@@ -38,7 +38,7 @@ def _longest_descent(values: Values) -> tuple[int, int]:
     longest = int(np.diff(breaks).argmax())
     return int(breaks[longest]), int(breaks[longest + 1]) - 1
 
-# %% ../../nbs/train/sweep.ipynb #a7ae9cfe
+# %% ../../nbs/train/sweep.ipynb #dcf0ed9c
 class Reading(NamedTuple):
     """A suggested rate, or the problem that stands in its way."""
 
@@ -59,7 +59,7 @@ def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Re
         )
     noise = 1.05 * np.median(abs(np.diff(losses)))  # the spread of one step's loss
     lowest = int(smooth.argmin())
-    start = smooth[0]
+    start = np.median(smooth[: lowest // 2 + 1])
     drop, rise = start - smooth[lowest], smooth[lowest:].max() - smooth[lowest]
     clear = max(2 * noise, 0.02 * abs(start))
     averaged = max(1, 3.5 * _SMOOTHING_DECADES / (decades[1] - decades[0]))  # steps in one point
@@ -71,20 +71,21 @@ def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Re
         )
     if not diverged and rise < max(clear / 2, 0.1 * drop):
         return Reading(None, "The loss had not turned up when the sweep ended. Try a higher end=.")
-    if drop < clear:  # a trained model: all that can be seen is where it starts to suffer
+    if drop < max(4 * noise / np.sqrt(averaged), 0.02 * abs(start)):
+        # A trained model: all that can be seen is where it starts to suffer.
         level = np.median(smooth[: max(lowest + 1, 5)])
         decade = decades[np.flatnonzero(smooth <= level + clear / 2)[-1]] - 1
     else:
-        decade = _valley_centre(decades, (start - smooth) / drop, lowest)
+        decade = _valley_centre(decades, smooth, np.clip(noise, 0.3 * drop, 0.7 * drop))
     if decade < decades[0] + 0.5:
         return Reading(None, "The loss moved from the very first steps. Try a lower start=.")
     return Reading(float(f"{10**decade:.2g}"))
 
 
-def _valley_centre(decades: Values, gained: Values, lowest: int) -> float:
-    depth = np.clip(gained - 0.7, 0, None)
+def _valley_centre(decades: Values, smooth: Values, thickness: float) -> float:
+    depth = np.clip(smooth.min() + thickness - smooth, 0, None)
     dip = np.cumsum(depth == 0)  # the loss can dip again after a blow-up: leave that out
-    return float(np.average(decades, weights=depth * (dip == dip[lowest])))
+    return float(np.average(decades, weights=depth * (dip == dip[smooth.argmin()])))
 
 # %% ../../nbs/train/sweep.ipynb #afe967f9
 @dataclass(repr=False)

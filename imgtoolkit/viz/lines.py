@@ -19,7 +19,7 @@ from .figures import DRAW_LOCK, new_figure, plain_text, png_tag
 from .plots import colour, style
 from .tables import as_text_block, text_html
 
-# %% ../../nbs/viz/lines.ipynb #1210312b
+# %% ../../nbs/viz/lines.ipynb #7e753148
 class Line(NamedTuple):
     """A labelled curve."""
 
@@ -35,17 +35,15 @@ class LinePlot:
         self.figure, self._alt = new_figure(860, 250), f"The {ylabel} over training"
         self.figure.set_layout_engine("none")
         self._canvas = FigureCanvasAgg(self.figure)
-        self.main, self.side = (
-            self.figure.add_axes((left, 0.19, width, 0.77))
-            for left, width in [(0.1, 0.58), (0.77, 0.21)]
-        )
+        self.main = self.figure.add_axes((0, 0, 1, 1))  # placed at each drawing
+        self.side = self.figure.add_axes((0.77, 0.19, 0.21, 0.77))
         for axes, label in [(self.main, ylabel), (self.side, side_label)]:
             style(axes, "", label)
             axes.xaxis.set_major_locator(MaxNLocator(5 if axes is self.main else 2))
             axes.yaxis.set_major_locator(MaxNLocator(3))
             # Fixed places spare matplotlib from measuring every tick label.
             axes.xaxis.set_label_coords(0.5, -0.14)
-            axes.yaxis.set_label_coords(-0.13 if axes is self.main else -0.28, 0.5)
+            axes.yaxis.set_label_coords(-0.28, 0.5)
             axes.set_title("", y=1)
 
     def html(self, lines: Sequence[Line], side: Line, xlabel: str, *, log: bool) -> str:
@@ -53,6 +51,9 @@ class LinePlot:
         file = io.BytesIO()
         with DRAW_LOCK:
             self.side.set_visible(bool(np.isfinite(side.y).any()))
+            width = 0.58 if self.side.get_visible() else 0.88
+            self.main.set_position((0.1, 0.19, width, 0.77))
+            self.main.yaxis.set_label_coords(-0.075 / width, 0.5)
             if (self.main.get_yscale() == "log") != log:
                 self.main.set_yscale("log" if log else "linear")
                 self.main.yaxis.set_major_locator(LogLocator(numticks=5) if log else MaxNLocator(3))
