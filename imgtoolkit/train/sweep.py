@@ -38,7 +38,7 @@ def _longest_descent(values: Values) -> tuple[int, int]:
     longest = int(np.diff(breaks).argmax())
     return int(breaks[longest]), int(breaks[longest + 1]) - 1
 
-# %% ../../nbs/train/sweep.ipynb #dcf0ed9c
+# %% ../../nbs/train/sweep.ipynb #7f72b90f
 class Reading(NamedTuple):
     """A suggested rate, or the problem that stands in its way."""
 
@@ -74,7 +74,7 @@ def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Re
     if drop < max(4 * noise / np.sqrt(averaged), 0.02 * abs(start)):
         # A trained model: all that can be seen is where it starts to suffer.
         level = np.median(smooth[: max(lowest + 1, 5)])
-        decade = decades[np.flatnonzero(smooth <= level + clear / 2)[-1]] - 1
+        decade = decades[np.flatnonzero(smooth <= level + clear)[-1]] - 1
     else:
         decade = _valley_centre(decades, smooth, np.clip(noise, 0.3 * drop, 0.7 * drop))
     if decade < decades[0] + 0.5:
