@@ -96,13 +96,22 @@ def photos(folder):
     return data, lambda: small_cnn(nn.GELU, (16, 24, 32)), "adamw", itk.one_cycle
 
 
-def held_out(folder):
-    """Not for tuning the rule on."""
-
+def photos_xresnet(folder):
     def make():
         return itk.XResNet(1, [1, 1], c_out=10, widths=(24, 48), stem_stride=4)
 
     return in_memory(few_pictures(folder, 400, size=48), 64), make, "ranger", itk.flat_then_cosine
+
+
+def held_out(folder):
+    """Not for tuning the rule on."""
+
+    def make():
+        return itk.XResNet(
+            1, [1, 1, 1], c_out=10, act_cls=nn.SiLU, widths=(16, 32, 64), stem_stride=2
+        )
+
+    return in_memory(few_pictures(folder, 350, size=32), 48), make, "sgd", itk.one_cycle
 
 
 TASKS = {
@@ -111,6 +120,7 @@ TASKS = {
     "xresnet": xresnet,
     "fine-tuning": fine_tuning,
     "photos": photos,
+    "photos-xresnet": photos_xresnet,
     "held-out": held_out,
 }
 

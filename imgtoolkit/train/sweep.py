@@ -38,7 +38,7 @@ def _longest_descent(values: Values) -> tuple[int, int]:
     longest = int(np.diff(breaks).argmax())
     return int(breaks[longest]), int(breaks[longest + 1]) - 1
 
-# %% ../../nbs/train/sweep.ipynb #7f72b90f
+# %% ../../nbs/train/sweep.ipynb #4a6f715c
 class Reading(NamedTuple):
     """A suggested rate, or the problem that stands in its way."""
 
@@ -76,15 +76,15 @@ def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Re
         level = np.median(smooth[: max(lowest + 1, 5)])
         decade = decades[np.flatnonzero(smooth <= level + clear)[-1]] - 1
     else:
-        decade = _valley_centre(decades, smooth, np.clip(noise, 0.3 * drop, 0.7 * drop))
+        decade = _valley_centre(decades, smooth, start, np.clip(3 * noise, 0.3 * drop, 0.7 * drop))
     if decade < decades[0] + 0.5:
         return Reading(None, "The loss moved from the very first steps. Try a lower start=.")
     return Reading(float(f"{10**decade:.2g}"))
 
 
-def _valley_centre(decades: Values, smooth: Values, thickness: float) -> float:
+def _valley_centre(decades: Values, smooth: Values, start: float, thickness: float) -> float:
     depth = np.clip(smooth.min() + thickness - smooth, 0, None)
-    dip = np.cumsum(depth == 0)  # the loss can dip again after a blow-up: leave that out
+    dip = np.cumsum(smooth > start)  # the loss can dip again after a blow-up: leave that out
     return float(np.average(decades, weights=depth * (dip == dip[smooth.argmin()])))
 
 # %% ../../nbs/train/sweep.ipynb #afe967f9
