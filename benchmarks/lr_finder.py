@@ -62,6 +62,13 @@ def fashion(optimizer, activation, schedule):
     )
 
 
+def without_norms(_):
+    def make():
+        return nn.Sequential(*(m for m in small_cnn(nn.ReLU) if not isinstance(m, nn.BatchNorm2d)))
+
+    return in_memory(itk.sample_data(), 32), make, "sgd", itk.one_cycle
+
+
 def xresnet(_):
     def make():
         return itk.XResNet(1, [1, 1], c_out=10, act_cls=itk.Mish, widths=(32, 64))
@@ -122,6 +129,7 @@ TASKS = {
     "photos": photos,
     "photos-xresnet": photos_xresnet,
     "held-out": held_out,
+    "held-out-no-norms": without_norms,
 }
 
 
