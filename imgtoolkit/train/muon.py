@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['orthogonalised', 'Muon']
 
-# %% ../../nbs/train/muon.ipynb #ebeaee30
+# %% ../../nbs/train/muon.ipynb #6831acd3
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ..core.arguments import check_number
+from ..core.arguments import check_adam_settings, check_number
 from .step import native_precision
 
 # %% ../../nbs/train/muon.ipynb #c8dac5e3
@@ -36,7 +36,7 @@ def orthogonalised(update: Tensor, rounds: int) -> Tensor:
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.T if is_tall else x).reshape(moved.shape).movedim(-1, 1)
 
-# %% ../../nbs/train/muon.ipynb #34cced52
+# %% ../../nbs/train/muon.ipynb #9cef1fa6
 class Muon(Optimizer):
     """Muon for weights of two or more dimensions, and AdamW for the rest.
 
@@ -53,10 +53,7 @@ class Muon(Optimizer):
         weight_decay: float = 0.0,
         rounds: int = 3,
     ) -> None:
-        for name, value in [("lr", lr), ("eps", eps), ("weight_decay", weight_decay)]:
-            check_number(name, value, 0)
-        for beta in betas:
-            check_number("betas", beta, 0, 0.999999)
+        check_adam_settings(lr, betas, eps, weight_decay)
         check_number("rounds", rounds, 1, 100, whole=True)
         rates = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, rates | {"rounds": rounds, "orthogonal": True})

@@ -6,7 +6,7 @@
 __all__ = ['OptimizerChoice', 'OPTIMIZER_NAMES', 'DEFAULT_WEIGHT_DECAY', 'Ranger', 'OneCyclePolicy', 'DecoupledSGD',
            'parameter_groups', 'make_optimizer']
 
-# %% ../../nbs/train/optim.ipynb #1e3bdec9
+# %% ../../nbs/train/optim.ipynb #792ae8c5
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ..core.arguments import check_choice, check_number, nearest_hint
+from ..core.arguments import check_adam_settings, check_choice, check_number, nearest_hint
 from ..core.params import group_by_key
 from ..schedules import note_lr_scales, set_group
 from .muon import Muon
 
-# %% ../../nbs/train/optim.ipynb #6e47a458
+# %% ../../nbs/train/optim.ipynb #11110b09
 class Ranger(Optimizer):
     """RAdam with decoupled weight decay, inside Lookahead."""
 
@@ -41,10 +41,7 @@ class Ranger(Optimizer):
         k: int = 6,
         alpha: float = 0.5,
     ) -> None:
-        for name, value in [("lr", lr), ("eps", eps), ("weight_decay", weight_decay)]:
-            check_number(name, value, 0)
-        for beta in betas:
-            check_number("betas", beta, 0, 0.999999)
+        check_adam_settings(lr, betas, eps, weight_decay)
         check_number("k", k, 1, whole=True)
         check_number("alpha", alpha, 0, 1)
         super().__init__(

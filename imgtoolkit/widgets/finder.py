@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LRFinder', 'lr_finder']
 
-# %% ../../nbs/widgets/finder.ipynb #d0044c0a
+# %% ../../nbs/widgets/finder.ipynb #0154a967
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +17,9 @@ from ..train.learner import Learner
 from ..train.progress import Throttle
 from ..train.sweep import Sweep
 from ..viz.plots import SWEEP_MARGINS
-from .base import Job, Panel, View, row, slider_style
+from .base import Job, Panel, View, row, show_rate, slider_style
 
-# %% ../../nbs/widgets/finder.ipynb #92c37d63
+# %% ../../nbs/widgets/finder.ipynb #b9b8c1d8
 class LRFinder(Panel):
     """`.lr` is the chosen rate, None before there is one; `.sweep` is the last sweep."""
 
@@ -88,11 +88,7 @@ class LRFinder(Panel):
 
     def _chosen(self, _: object) -> None:
         if self.lr is not None:
-            self.slider.min, self.slider.max = (
-                min(-10, math.log10(self.lr)),
-                max(3, math.log10(self.lr)),
-            )
-            self.slider.value = self.lr
+            show_rate(self.slider, self.lr)
         self._draw()
 
     def _draw(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KINDS', 'build_schedule', 'schedule_code', 'SchedulePlotter', 'schedule_plotter']
 
-# %% ../../nbs/widgets/schedule.ipynb #4a5e879f
+# %% ../../nbs/widgets/schedule.ipynb #f707aa20
 import math
 import re
 from collections.abc import Callable
@@ -33,7 +33,7 @@ from imgtoolkit.schedules import (
 from ..train.history import History
 from ..train.pacing import make_pace
 from ..viz.lines import Line, LinePlot
-from .base import Panel, View, code_html, error_html, row, slider_style
+from .base import Panel, View, code_html, error_html, row, show_rate, slider_style
 
 # %% ../../nbs/widgets/schedule.ipynb #9502cd87
 KINDS = ("flat, then cosine", "one cycle", "cosine", "linear", "constant")
@@ -184,7 +184,7 @@ class _Controls(Panel):
         overlays = row(self.torch_box, self.run_box)
         super().__init__([row(*self._shaping), self.view, viewing, overlays, self.message])
 
-# %% ../../nbs/widgets/schedule.ipynb #02e4e822
+# %% ../../nbs/widgets/schedule.ipynb #68b7918a
 class SchedulePlotter(_Controls):
     """`.schedule` is the present schedule, `.code` makes it, and `.epochs` and `.lr` are set."""
 
@@ -263,8 +263,7 @@ class SchedulePlotter(_Controls):
             self.lr = float(f"{self.peak.value:.2g}")
 
     def _follow_lr(self, _: object) -> None:
-        self.peak.min, self.peak.max = min(-10, math.log10(self.lr)), max(3, math.log10(self.lr))
-        self.peak.value = self.lr
+        show_rate(self.peak, self.lr)
         self._update()
 
     def _follow_kind(self, _: object) -> None:

@@ -44,20 +44,19 @@ def script_for(fits: list[tuple[int, Schedule, int | None]], seed: int) -> str:
         lines += [schedule_code(schedule), f"history = learn.fit({epochs}, schedule{stop})"]
     return "\n".join(lines)
 
-# %% ../../nbs/widgets/workbench.ipynb #dc72d497
+# %% ../../nbs/widgets/workbench.ipynb #9f8dc282
 class Workbench(Panel):
     """`.lr`, `.schedule` and `.code` are the present choices; each tab's view is an attribute."""
 
     def __init__(self, learn: Learner, epochs: int) -> None:
         self.learn, self.data_view, self.script = learn, View(), w.HTML()
         show_data = getattr(learn.data, "_repr_html_", None)
-        self.data_view.html = (
-            show_data() if show_data else f"<p>{learn._feed.count()} training batches.</p>"
-        )
+        batches = learn._feed.count()
+        self.data_view.html = show_data() if show_data else f"<p>{batches} training batches.</p>"
         self.network = network_explorer(learn.model, learn._example(16))
         self.finder, self.mistakes = LRFinder(learn), MistakesView(learn)
         self.plotter = schedule_plotter(
-            epochs=epochs, steps_per_epoch=-(-learn._feed.count() // learn.accumulate)
+            epochs=epochs, steps_per_epoch=-(-batches // learn.accumulate)
         )
         self.training = TrainingView(learn, epochs, self.schedule)
         views = {
