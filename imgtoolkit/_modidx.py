@@ -21,6 +21,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'imgtoolkit/core/arguments.py')},
             'imgtoolkit.core.distributed': { 'imgtoolkit.core.distributed.World': ( 'core/distributed.html#world',
                                                                                     'imgtoolkit/core/distributed.py'),
+                                             'imgtoolkit.core.distributed._leave_process_group': ( 'core/distributed.html#_leave_process_group',
+                                                                                                   'imgtoolkit/core/distributed.py'),
                                              'imgtoolkit.core.distributed.default_device': ( 'core/distributed.html#default_device',
                                                                                              'imgtoolkit/core/distributed.py'),
                                              'imgtoolkit.core.distributed.gather': ( 'core/distributed.html#gather',

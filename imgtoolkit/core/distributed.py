@@ -6,7 +6,8 @@
 __all__ = ['T', 'World', 'in_process_group', 'world', 'default_device', 'resolve_device', 'join_process_group', 'gather',
            'sum_over_ranks']
 
-# %% ../../nbs/core/distributed.ipynb #c86062d0
+# %% ../../nbs/core/distributed.ipynb #554acd24
+import atexit
 import os
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,13 +60,22 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 World(rank=0, size=1)
 default_device()
 
-# %% ../../nbs/core/distributed.ipynb #23241483
+# %% ../../nbs/core/distributed.ipynb #7fb98883
+def _leave_process_group() -> None:
+    if in_process_group():
+        dist.destroy_process_group()
+
+
 def join_process_group(device: torch.device) -> None:
     """Under `torchrun`, connect the processes: NCCL for GPUs, gloo for CPUs."""
     if world().size > 1 and not in_process_group():
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        if device.type != "cuda":
+            # A gloo thread that outlives the interpreter aborts the process. NCCL is left alone:
+            # leaving its group after an error can wait for the other ranks.
+            atexit.register(_leave_process_group)
 
 
 def gather(value: T) -> list[T]:
