@@ -32,7 +32,7 @@ def rows(data):
 @given(
     sep=st.sampled_from([",", ";", "\t", " , ", "|"]),
     newline=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]),
     above=st.sampled_from(["", "My labels\n", "Labels of May,,\n,,\n"]),
     flags=st.sampled_from([("0", "1"), ("train", "val"), ("FALSE", "TRUE"), ("no", "Yes")]),
     slash=st.sampled_from("/\\"),
@@ -65,6 +65,9 @@ def test_labels_survive_pandas_own_writer(root, labels):
         (CLEAN.replace("in/", "out/"), "and root="),
         ("path,colour,size\nin/a.jpg,red,big", "Pass label_column="),
         (CLEAN.replace("café", "кошка").encode("cp1251"), "encoding="),
+        (CLEAN.replace("007", "0\x0007"), "line 3, has a NUL"),
+        (CLEAN.replace("007", "\0" * 41), "line 3, has a NUL"),
+        (CLEAN + "\n" * 300 + "in/b.png,007\0,False", "line 305, has a NUL"),
         (b"PK\x03\x04rest", "Save it as CSV"),
         ("", "needs a column"),
     ],

@@ -31,8 +31,10 @@ def _unicode_flavour(data: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
-    if b"\0" in data[:200]:
-        return "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
+    # UTF-16 has a zero on one side of each ASCII letter; damage leaves a stray one, or a run.
+    lean = data[1:200:2].count(0) - data[:200:2].count(0)
+    if abs(lean) > 2:
+        return "utf-16-le" if lean > 0 else "utf-16-be"
     return "utf-8"
 
 
@@ -58,7 +60,14 @@ def read_text(path: StrPath, encoding: str | None = None) -> str:
             f"{path} is not UTF-8 and was read as Windows-1252. Pass encoding= if that is wrong.",
             stacklevel=2,
         )
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a\0"))
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(
+            f"{path}, line {line}, has a NUL character, so the file may be damaged. "
+            "Check that line, and save the file as UTF-8."
+        )
+    return text
 
 # %% ../../nbs/data/spreadsheets.ipynb #61bbd201
 class Row(NamedTuple):
