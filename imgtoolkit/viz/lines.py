@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['Line', 'LinePlot']
 
-# %% ../../nbs/viz/lines.ipynb #088feb8b
+# %% ../../nbs/viz/lines.ipynb #b5d74aeb
+import gc
 import io
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from PIL import Image
@@ -26,6 +28,16 @@ class Line(NamedTuple):
     label: str
     x: Any
     y: Any
+
+
+def _set_curves(axes: Axes, curves: Sequence[Line]) -> None:
+    # Artists are reused: discarded ones are garbage, and collecting it can take over 100 ms.
+    for spare in axes.lines[len(curves) :]:
+        spare.remove()
+    for i in range(len(axes.lines), len(curves)):
+        axes.plot([], [], color=colour(i), linewidth=1.3 if i else 2.2)
+    for artist, curve in zip(axes.lines, curves, strict=True):
+        artist.set_data(np.asarray(curve.x), np.asarray(curve.y))
 
 
 class LinePlot:
@@ -45,6 +57,7 @@ class LinePlot:
             axes.xaxis.set_label_coords(0.5, -0.14)
             axes.yaxis.set_label_coords(-0.28, 0.5)
             axes.set_title("", y=1)
+        gc.collect()  # imports leave a full collection due, which would otherwise stall a drag
 
     def html(self, lines: Sequence[Line], side: Line, xlabel: str, *, log: bool) -> str:
         """The picture and its legend. The side panel is left out if its curve is all NaN."""
@@ -60,15 +73,7 @@ class LinePlot:
                 self.main.yaxis.set_minor_locator(NullLocator())
             self.main.yaxis.set_major_formatter("{x:.3g}")
             for axes, curves in [(self.main, lines), (self.side, [side])]:
-                for old in list(axes.lines):
-                    old.remove()
-                for i, line in enumerate(curves):
-                    axes.plot(
-                        np.asarray(line.x),
-                        np.asarray(line.y),
-                        color=colour(i),
-                        linewidth=1.3 if i else 2.2,
-                    )
+                _set_curves(axes, curves)
                 axes.set_xlabel(plain_text(xlabel))
                 axes.relim()
                 axes.autoscale()

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['LRFinder', 'lr_finder']
 
-# %% ../../nbs/widgets/finder.ipynb #0154a967
-import math
+# %% ../../nbs/widgets/finder.ipynb #d67f72a7
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..train.learner import Learner
 from ..train.progress import Throttle
 from ..train.sweep import Sweep
 from ..viz.plots import SWEEP_MARGINS
-from .base import Job, Panel, View, row, show_rate, slider_style
+from .base import Job, Panel, View, rate_of, row, show_rate, slider_style
 
 # %% ../../nbs/widgets/finder.ipynb #b9b8c1d8
 class LRFinder(Panel):
@@ -80,11 +79,11 @@ class LRFinder(Panel):
         left, right = SWEEP_MARGINS
         if self.sweep and not self.job.running and left <= click.get("x", -1) <= right:
             start, end = self.sweep.limits
-            self.lr = _rounded(start * (end / start) ** ((click["x"] - left) / (right - left)))
+            clicked = start * (end / start) ** ((click["x"] - left) / (right - left))
+            self.lr = float(f"{clicked:.2g}")
 
     def _slid(self, _: object) -> None:
-        if self.lr is None or not math.isclose(self.slider.value, self.lr):
-            self.lr = _rounded(self.slider.value)
+        self.lr = rate_of(self.slider, self.lr)
 
     def _chosen(self, _: object) -> None:
         if self.lr is not None:
@@ -94,10 +93,6 @@ class LRFinder(Panel):
     def _draw(self) -> None:
         if self.sweep:
             self.saved_html = self.view.html = self.sweep.html(chosen=self.lr)
-
-
-def _rounded(lr: float) -> float:
-    return float(f"{lr:.2g}")
 
 
 def lr_finder(learn: Learner) -> LRFinder:

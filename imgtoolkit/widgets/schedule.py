@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['KINDS', 'build_schedule', 'schedule_code', 'SchedulePlotter', 'schedule_plotter']
 
-# %% ../../nbs/widgets/schedule.ipynb #f707aa20
-import math
+# %% ../../nbs/widgets/schedule.ipynb #73c191ef
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -33,7 +32,16 @@ from imgtoolkit.schedules import (
 from ..train.history import History
 from ..train.pacing import make_pace
 from ..viz.lines import Line, LinePlot
-from .base import Panel, View, code_html, error_html, row, show_rate, slider_style
+from imgtoolkit.widgets.base import (
+    Panel,
+    View,
+    code_html,
+    error_html,
+    rate_of,
+    row,
+    show_rate,
+    slider_style,
+)
 
 # %% ../../nbs/widgets/schedule.ipynb #9502cd87
 KINDS = ("flat, then cosine", "one cycle", "cosine", "linear", "constant")
@@ -68,12 +76,15 @@ def schedule_code(schedule: object) -> str:
 
 def _curve(schedule: Schedule, epochs: int, steps_per_epoch: int) -> pd.DataFrame:
     total = epochs * steps_per_epoch
-    steps = np.unique(np.linspace(0, total - 1, _MOST_POINTS).round().astype(int)).tolist()
-    rows = [
-        (step, step / steps_per_epoch, schedule(step / total), schedule.momentum(step / total))
-        for step in steps
-    ]
-    return pd.DataFrame(rows, columns=["step", "epoch", "lr", "momentum"], dtype=float)
+    steps = np.unique(np.linspace(0, total - 1, _MOST_POINTS).round())
+    progress = (steps / total).tolist()
+    columns = {
+        "step": steps,
+        "epoch": steps / steps_per_epoch,
+        "lr": [schedule(at) for at in progress],
+        "momentum": [schedule.momentum(at) for at in progress],
+    }
+    return pd.DataFrame(columns, dtype=float)
 
 # %% ../../nbs/widgets/schedule.ipynb #31c0b54a
 def _past_run(run: History | StrPath) -> pd.DataFrame:
@@ -259,8 +270,7 @@ class SchedulePlotter(_Controls):
             self.message.value = error_html(error)
 
     def _peak_slid(self, _: object) -> None:
-        if abs(math.log10(self.peak.value / self.lr)) > 0.51 * self.peak.step:  # not a mere snap
-            self.lr = float(f"{self.peak.value:.2g}")
+        self.lr = rate_of(self.peak, self.lr)
 
     def _follow_lr(self, _: object) -> None:
         show_rate(self.peak, self.lr)
