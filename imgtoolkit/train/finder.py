@@ -11,6 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any
 
@@ -19,7 +20,7 @@ import pandas as pd
 import torch
 from torch.optim import Optimizer
 
-from ..core.arguments import check_number
+from ..core.arguments import check_choice, check_number
 from ..core.distributed import sum_over_ranks, world
 from ..core.notebook import in_notebook
 from ..core.state import preserve_model, seed_everything
@@ -28,6 +29,7 @@ from .feed import Feed
 from .optim import Ranger
 from .progress import Throttle, updatable_output
 from .sweep import Sweep
+from .trials import final_loss, trial_rates
 
 # %% ../../nbs/train/finder.ipynb #b5b1d3ba
 @contextmanager
@@ -96,6 +98,54 @@ def _losses(learn: Any, lrs: list[float], repeat: int) -> Generator[float, None,
                     learn.stop()
                     return
 
+# %% ../../nbs/train/finder.ipynb #d2c1258e
+@dataclass
+class _Finder:
+    learn: Any
+    limits: tuple[float, float]
+    on_step: Callable[[Callable[[], Sweep]], object]
+    rows: list[tuple[int, float, float]] = field(default_factory=list)
+    trials: list[tuple[float, float]] = field(default_factory=list)
+    diverged: bool = False
+
+    def so_far(self) -> Sweep:
+        frame = pd.DataFrame(self.rows, columns=["repeat", "lr", "loss"])
+        trials = pd.DataFrame(self.trials, columns=["lr", "loss"], dtype=float)
+        return Sweep(frame, self.limits, self.diverged, trials)
+
+    def sweep(self, steps: int, repeat: int) -> None:
+        lrs, seen = np.geomspace(*self.limits, steps).tolist(), []
+        with closing(_losses(self.learn, lrs, repeat)) as losses:
+            for loss, lr in zip(losses, lrs, strict=False):
+                self.rows.append((repeat, lr, loss))
+                seen.append(loss)
+                self.on_step(self.so_far)
+                if _has_diverged(seen):
+                    self.diverged = True
+                    return
+
+    def try_rate(self, peak: float, steps: int) -> None:
+        seen = []
+        with closing(_losses(self.learn, trial_rates(peak, steps), 0)) as losses:
+            for loss in losses:
+                seen.append(loss)
+                self.on_step(self.so_far)
+                if _has_diverged(seen):
+                    self.trials.append((peak, math.inf))
+                    return
+        if len(seen) == steps:
+            self.trials.append((peak, final_loss(seen)))
+
+    def next_rate(self) -> float | None:
+        search = self.so_far()._search
+        return search.next_rate() if search else None
+
+    @property
+    def stopped(self) -> bool:
+        """Whether any process was told to stop, so that all of them leave together."""
+        own = torch.tensor([float(self.learn._stop.is_set())])
+        return bool(sum_over_ranks(own, self.learn.device))
+
 
 def run_sweep(
     learn: Any,
@@ -104,39 +154,29 @@ def run_sweep(
     steps: int,
     repeats: int,
     on_update: Callable[[Callable[[], Sweep]], object] | None,
+    trials: bool = True,
 ) -> Sweep:
     """The work of `Learner.lr_find`."""
     check_number("start", start, 1e-20)
     check_number("end", end, start * 1.01)
     check_number("steps", steps, 2, 5000, whole=True)
     check_number("repeats", repeats, 1, 100, whole=True)
-    lrs, rows, diverged = (
-        np.geomspace(start, end, steps).tolist(),
-        list[tuple[int, float, float]](),
-        False,
-    )
+    check_choice("trials", trials, (True, False))
     live = updatable_output() if on_update is None and learn.progress and in_notebook() else None
     throttle = Throttle(0.5, 0.05)
 
-    def so_far() -> Sweep:
-        return Sweep(pd.DataFrame(rows, columns=["repeat", "lr", "loss"]), (start, end), diverged)
+    def show(so_far: Callable[[], Sweep]) -> None:
+        if live:
+            throttle(lambda: live(so_far().html(running=True)))
 
+    finder = _Finder(learn, (start, end), on_update or show)
     for repeat in range(repeats):
-        seen: list[float] = []
-        with closing(_losses(learn, lrs, repeat)) as losses:
-            for loss, lr in zip(losses, lrs, strict=False):
-                rows.append((repeat, lr, loss))
-                seen.append(loss)
-                if on_update:
-                    on_update(so_far)
-                elif live:
-                    throttle(lambda: live(so_far().html(running=True)))
-                if _has_diverged(seen):
-                    diverged = True
-                    break
-        if learn._stop.is_set():
+        finder.sweep(steps, repeat)
+        if finder.stopped:
             break
-    sweep = so_far()
+    while trials and not finder.stopped and (lr := finder.next_rate()):
+        finder.try_rate(lr, max(20, steps // 2))
+    sweep = finder.so_far()
     if live:
         live(sweep.html())
     elif sweep.problem and on_update is None:

@@ -331,14 +331,16 @@ class Learner(_Jobs):
         end: float = 10.0,
         steps: int = 100,
         repeats: int = 1,
+        trials: bool = True,
         on_update: Callable[[Callable[[], Sweep]], object] | None = None,
     ) -> Sweep:
         """Try rates from `start` to `end` on borrowed weights, and suggest one.
 
+        With `trials`, about six fits of `steps` / 2 steps then correct the sweep's guess.
         `on_update` replaces the live plot. It is given a function that returns the sweep so far.
         """
         with self._job():
-            return run_sweep(self, start, end, steps, repeats, on_update)
+            return run_sweep(self, start, end, steps, repeats, on_update, trials)
 
     def load(self, which: StrPath = "best_metric") -> None:
         """Load the weights of "best_metric", "best_loss" or "last" in `run_dir`, or of a file."""

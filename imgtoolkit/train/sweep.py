@@ -6,7 +6,7 @@
 __all__ = ['Values', 'MIN_STEPS', 'Reading', 'Sweep']
 
 # %% ../../nbs/train/sweep.ipynb #916ad328
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from .trials import Search
 from ..viz.tables import text_html
 
 if TYPE_CHECKING:
@@ -46,6 +47,11 @@ class Reading(NamedTuple):
     problem: str | None = None
 
 
+def _noise(losses: Values) -> float:
+    """The spread of one step's loss."""
+    return float(1.05 * np.median(abs(np.diff(losses))))
+
+
 def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Reading:
     if diverged and len(losses) < MIN_STEPS:
         return Reading(
@@ -57,8 +63,7 @@ def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Re
             "The sweep is too short to read. "
             f"Let it run for {MIN_STEPS} steps or more, over at least two decades.",
         )
-    noise = 1.05 * np.median(abs(np.diff(losses)))  # the spread of one step's loss
-    lowest = int(smooth.argmin())
+    noise, lowest = _noise(losses), int(smooth.argmin())
     start = np.median(smooth[: lowest // 2 + 1])
     drop, rise = start - smooth[lowest], smooth[lowest:].max() - smooth[lowest]
     clear = max(2 * noise, 0.02 * abs(start))
@@ -90,11 +95,16 @@ def _valley_centre(decades: Values, smooth: Values, start: float, thickness: flo
 # %% ../../nbs/train/sweep.ipynb #afe967f9
 @dataclass(repr=False)
 class Sweep:
-    """The result of `lr_find`. `frame` has a row per step: `repeat`, `lr`, `loss`."""
+    """The result of `lr_find`.
+
+    `frame` has a row per step of the sweep: `repeat`, `lr`, `loss`. `trials` has a row per trial
+    fit: its peak `lr` and its final `loss`, which is infinite if it diverged.
+    """
 
     frame: pd.DataFrame
     limits: tuple[float, float]
     diverged: bool = False
+    trials: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["lr", "loss"]))
 
     @cached_property
     def curve(self) -> pd.DataFrame:
@@ -111,9 +121,35 @@ class Sweep:
         return pd.DataFrame({"lr": runs.index, "loss": runs.mean(axis=1).to_numpy(), **columns})
 
     @cached_property
-    def _reading(self) -> Reading:
+    def _guess(self) -> Reading:
         lrs, losses, smooth = (self.curve[name].to_numpy() for name in ("lr", "loss", "smooth"))
         return _read(np.log10(lrs), losses, smooth, self.diverged)
+
+    @cached_property
+    def _search(self) -> Search | None:
+        if self._guess.suggestion is None:
+            return None
+        lrs, losses = self.curve["lr"].to_numpy(), self.curve["loss"].to_numpy()
+        start = float(np.median(losses[: max(5, np.sum(lrs <= 10 * lrs[0]))]))
+        clear = max(_noise(losses[lrs <= self._guess.suggestion]), 0.02 * abs(start), 1e-12)
+        tried = dict(zip(self.trials["lr"], self.trials["loss"], strict=True))
+        return Search(tried, self._guess.suggestion, self.limits, start, clear)
+
+    @cached_property
+    def _verdict(self) -> Search | None:
+        """The search, if it is over."""
+        search = self._search
+        return search if search and search.losses and search.next_rate() is None else None
+
+    @cached_property
+    def _reading(self) -> Reading:
+        if self._verdict is None:
+            return self._guess
+        if self._verdict.suggestion is None:
+            return Reading(
+                None, "Every trial fit diverged. Try a lower start=, and look for NaN in the data."
+            )
+        return Reading(float(f"{self._verdict.suggestion:.2g}"))
 
     @property
     def suggestion(self) -> float | None:
@@ -127,8 +163,11 @@ class Sweep:
 
     @property
     def range(self) -> tuple[float, float] | None:
-        """Rates worth trying: a factor of three either side of the suggestion."""
-        return None if self.suggestion is None else (self.suggestion / 3, self.suggestion * 3)
+        """Rates worth trying: a factor of three either side, or up to where the trials fail."""
+        if self.suggestion is None:
+            return None
+        ceiling = self._verdict.ceiling if self._verdict else np.inf
+        return self.suggestion / 3, min(self.suggestion * 3, ceiling)
 
     @property
     def marks(self) -> dict[str, float]:
@@ -144,18 +183,20 @@ class Sweep:
         }
 
     def plot(self, *, chosen: float | None = None) -> "Figure":
-        """Raw and smoothed loss, the rules and the suggestion."""
+        """Raw and smoothed loss, the trials, the rules and the suggestion."""
         from imgtoolkit.viz.plots import plot_sweep
 
-        return plot_sweep(
-            self.frame, self.curve, self.limits, self.marks, self.suggestion, self.range, chosen
-        )
+        marked = (self.marks, self.suggestion, self.range, chosen)
+        return plot_sweep(self.frame, self.curve, self.limits, *marked, self.trials)
 
     def html(self, *, running: bool = False, chosen: float | None = None) -> str:
         """The plot above the verdict."""
         from imgtoolkit.viz.figures import png_tag, to_png
 
-        verdict = f"Sweeping: step {len(self.frame)}" if running else repr(self)
+        under_way = f"Sweeping: step {len(self.frame)}"
+        if not self.trials.empty:
+            under_way = f"Trying rates in short fits: {len(self.trials)} done"
+        verdict = under_way if running else repr(self)
         plot = png_tag(to_png(self.plot(chosen=chosen)), "Loss by learning rate")
         return f"{plot}<p>{text_html(verdict)}</p>"
 
@@ -166,4 +207,7 @@ class Sweep:
         if self.range is None:
             return f"No suggestion. {self.problem}"
         low, high = self.range
-        return f"Suggested learning rate: {self.suggestion:.2g} (try {low:.2g} to {high:.2g})"
+        basis = f"after {len(self.trials)} trial fits" if self._verdict else "from the sweep alone"
+        return (
+            f"Suggested learning rate: {self.suggestion:.2g} (try {low:.2g} to {high:.2g}), {basis}"
+        )

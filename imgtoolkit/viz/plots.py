@@ -105,6 +105,7 @@ def plot_sweep(
     suggestion: float | None,
     span: tuple[float, float] | None,
     chosen: float | None = None,
+    trials: pd.DataFrame | None = None,
 ) -> Figure:
     """Raw `loss` and its `smooth` curve over `lr`, with a `low`–`high` band and marked rates."""
     figure = new_figure(860, 320)
@@ -136,6 +137,10 @@ def plot_sweep(
         axes.axvline(chosen, color=colour(1), linestyle="--", label=f"chosen {chosen:.2g}")
     if len(curve) > 1:
         low, start = curve["smooth"].min(), curve["smooth"].iloc[0]
+        if trials is not None and not trials.empty:
+            tried, low = trials.sort_values("lr"), min(low, trials["loss"].min())
+            ends = tried["loss"].clip(upper=start + 100 * abs(start))  # diverged: off the top
+            axes.plot(tried["lr"], ends, "o:", color="black", markersize=5, label="trial fits")
         room = max(start - low, 0.3 * abs(start), 1e-6)
         axes.set_ylim(low - 0.3 * room, start + 0.6 * room)
     style(axes, "learning rate", "loss")

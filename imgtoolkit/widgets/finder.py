@@ -34,6 +34,7 @@ class LRFinder(Panel):
         )
         self.steps = w.IntSlider(value=100, min=20, max=500, step=10, description="Steps", **fixed)
         self.repeats = w.IntSlider(value=1, min=1, max=5, description="Repeats", **fixed)
+        self.trials = w.Checkbox(value=True, description="Check with trial fits", **slider_style())
         self.slider = w.FloatLogSlider(
             value=1e-3,
             min=-10,
@@ -46,7 +47,12 @@ class LRFinder(Panel):
         self.job, self.view = Job(learn, "Run sweep", self._sweep), View(self._clicked)
         self.view.html = "<p>Run a sweep, then click the curve to choose a rate.</p>"
         super().__init__(
-            [row(self.span, self.steps, self.repeats), self.job, self.view, self.slider]
+            [
+                row(self.span, self.steps, self.repeats, self.trials),
+                self.job,
+                self.view,
+                self.slider,
+            ]
         )
         self.slider.observe(self._slid, "value")
         self.observe(self._chosen, "lr")
@@ -62,6 +68,7 @@ class LRFinder(Panel):
             "end": 10.0**high,
             "steps": self.steps.value,
             "repeats": self.repeats.value,
+            "trials": self.trials.value,
         }
         throttle = Throttle(0.3, 0.1)
 
