@@ -1,5 +1,6 @@
 """Two gloo processes on loopback, under torchrun."""
 
+import json
 import os
 import socket
 
@@ -36,6 +37,13 @@ def test_metrics_a_dead_rank_and_resume(photos, tmp_path):
     assert "SIGKILL" in torchrun(script, photos, tmp_path / "broken", "kill", 8, status=1)
     torchrun(script, photos, tmp_path / "broken")
     assert same_weights(torch.load(tmp_path / "broken-rank0.pt")["model"], first["model"])
+
+
+def test_the_ranks_try_the_same_rates_and_stop_together(tmp_path):
+    torchrun(TESTS / "programs/find_lr.py", tmp_path)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    suggestion, trials, trials_before_stop = first
+    assert first == second and suggestion > 0 and len(trials) > 2 and trials_before_stop == 1
 
 
 def test_the_command_line(photos, tmp_path):

@@ -1,16 +1,20 @@
 """The LR finder changes nothing, and says so when it cannot tell; `compare` is fair."""
 
 import copy
+import math
 import signal
 
 import pytest
 import torch
 from helpers import point_learner, points, same_weights, tiny_cnn
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import imgtoolkit as itk
+from imgtoolkit.train.trials import MAX_TRIALS, Search, trial_rates
 
 
 def interrupt(so_far):
@@ -53,6 +57,63 @@ def test_a_suggestion_is_steady_and_trains():
     assert sweeps[0].diverged and len(sweeps[0].frame) < 100
     assert set(sweeps[0].marks) == {"steepest", "minimum/10", "valley"}
     assert learners[0].fit_one_cycle(2, rates[0]).frame["accuracy"].iloc[-1] > 0.9
+
+
+def test_trials_leave_no_trace_when_finished_interrupted_or_stopped():
+    def in_the_second_trial(action):
+        return lambda so_far: len(so_far().trials) == 1 and action()
+
+    plain, tried = (point_learner((points(512, 32), None), optimizer="adamw") for _ in range(2))
+    options, rng = {"end": 100, "steps": 40}, torch.get_rng_state()
+    whole, alone = tried.lr_find(**options), tried.lr_find(**options, trials=False)
+    stopped = tried.lr_find(**options, on_update=in_the_second_trial(tried.stop))
+    with pytest.raises(KeyboardInterrupt):
+        interrupt = in_the_second_trial(lambda: signal.raise_signal(signal.SIGINT))
+        tried.lr_find(**options, on_update=interrupt)
+    assert len(whole.trials) > 2 and alone.trials.empty and whole.frame.equals(alone.frame)
+    assert len(stopped.trials) == 1 and repr(stopped) == repr(alone) != repr(whole)
+    assert torch.equal(torch.get_rng_state(), rng)
+    plain.fit(2, 0.02)
+    tried.fit(2, 0.02)
+    assert same_weights(plain.model, tried.model)
+
+
+@pytest.mark.parametrize("curvature", [1.0, 7.0, 300.0])
+def test_trials_match_descent_on_a_parabola_and_keep_clear_of_its_limit(curvature):
+    # Each step multiplies the weight by 1 - lr * curvature, so rates over 2 / curvature diverge.
+    model, batches = nn.Linear(1, 1, bias=False), [(torch.ones(2, 1), torch.zeros(2))]
+    nn.init.ones_(model.weight)
+    learn = itk.Learner(
+        model,
+        (batches, None),
+        loss=lambda out, _: curvature / 2 * out.square().mean(),
+        optimizer=torch.optim.SGD,
+        precision="fp32",
+    )
+    sweep = learn.lr_find(end=1000, steps=60)
+    assert 0.05 < sweep.suggestion * curvature < 2 and sweep.range[1] * curvature < 4
+    assert sweep.trials["loss"].max() == math.inf
+    for peak, loss in sweep.trials.query("loss < inf").itertuples(index=False):
+        weights = torch.tensor([1, *(1 - lr * curvature for lr in trial_rates(peak, 30))]).cumprod(
+            0
+        )
+        expected = curvature / 2 * weights[18:30].square().mean().item()
+        assert loss == pytest.approx(expected, rel=1e-3, abs=1e-9)
+
+
+@given(
+    losses=st.lists(st.floats(-1, 5) | st.just(math.inf), min_size=MAX_TRIALS, max_size=MAX_TRIALS),
+    guess=st.floats(1e-4, 0.5),
+)
+def test_any_search_ends_inside_its_limits(losses, guess):
+    search = Search({}, guess, (4e-5, 0.5), start=2.3, clear=0.05)
+    while lr := search.next_rate():
+        assert lr not in search.losses and 4e-5 <= lr <= 0.5
+        search.losses[lr] = losses.pop()
+    if search.suggestion is None:
+        assert set(search.losses.values()) == {math.inf}
+    else:
+        assert 4e-5 <= search.suggestion <= min(0.5, search.ceiling)
 
 
 @pytest.mark.parametrize(
