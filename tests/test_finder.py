@@ -4,6 +4,8 @@ import copy
 import math
 import signal
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import point_learner, points, same_weights, tiny_cnn
@@ -14,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import imgtoolkit as itk
+from imgtoolkit.train.sweep import Sweep
 from imgtoolkit.train.trials import MAX_TRIALS, Search, trial_rates
 
 
@@ -99,6 +102,19 @@ def test_trials_match_descent_on_a_parabola_and_keep_clear_of_its_limit(curvatur
         )
         expected = curvature / 2 * weights[18:30].square().mean().item()
         assert loss == pytest.approx(expected, rel=1e-3, abs=1e-9)
+
+
+def test_luck_in_the_batches_does_not_lead_a_trained_model_to_a_tiny_rate():
+    lrs = np.geomspace(1e-6, 10, 100)
+    for seed in range(200):
+        rng, trials = np.random.default_rng(seed), []
+        losses, luck = 0.5 + lrs + rng.normal(0, 0.05, 100), rng.normal(0, 0.05, 20).mean()
+        frame = pd.DataFrame({"repeat": 0, "lr": lrs, "loss": losses})
+        sweep = Sweep(frame, (1e-6, 10), True)
+        while lr := sweep._search.next_rate():
+            trials.append({"lr": lr, "loss": 0.5 + luck + lr})
+            sweep = Sweep(frame, (1e-6, 10), True, pd.DataFrame(trials))
+        assert 1e-3 <= sweep.suggestion < 5e-2, seed
 
 
 @given(

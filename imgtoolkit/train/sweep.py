@@ -130,8 +130,12 @@ class Sweep:
         if self._guess.suggestion is None:
             return None
         lrs, losses = self.curve["lr"].to_numpy(), self.curve["loss"].to_numpy()
-        start = float(np.median(losses[: max(5, np.sum(lrs <= 10 * lrs[0]))]))
-        clear = max(_noise(losses[lrs <= self._guess.suggestion]), 0.02 * abs(start), 1e-12)
+        first, calm = (
+            losses[: max(5, np.sum(lrs <= top))] for top in (10 * lrs[0], self._guess.suggestion)
+        )
+        start = float(np.median(first))
+        # `start` comes from other batches than the trials' losses, so luck can move it.
+        clear = max(2 * _noise(calm), 0.02 * abs(start), 1e-12)
         tried = dict(zip(self.trials["lr"], self.trials["loss"], strict=True))
         return Search(tried, self._guess.suggestion, self.limits, start, clear)
 

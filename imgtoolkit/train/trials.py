@@ -87,6 +87,6 @@ class Search:
         if not (floor := self._floor):
             return None
         if self._gain <= self.clear:
-            return min(self.guess, max(floor))
+            return float(np.clip(self.guess, max(floor) / 10, max(floor)))
         centre = np.exp(np.average(np.log(list(floor)), weights=list(floor.values())))
         return float(min(1.5 * centre, self.ceiling / _RUNG**0.5, max(self.losses)))

@@ -114,6 +114,7 @@ def plot_sweep(
     axes = figure.add_axes((left, 0.15, right - left, 0.81))
     axes.set(xscale="log", xlim=limits)
     axes.minorticks_off()
+    axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
     axes.plot(raw["lr"], raw["loss"], ".", color="#999999", markersize=4, label="loss")
     axes.plot(curve["lr"], curve["smooth"], color=colour(0), linewidth=2, label="smoothed")
     if (curve["high"] > curve["low"]).any():
