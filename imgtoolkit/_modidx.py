@@ -1294,6 +1294,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'imgtoolkit/train/keeper.py'),
                                          'imgtoolkit.train.keeper.Keeper.rewrite_history': ( 'train/keeper.html#keeper.rewrite_history',
                                                                                              'imgtoolkit/train/keeper.py'),
+                                         'imgtoolkit.train.keeper.Keeper.saved_first_rate': ( 'train/keeper.html#keeper.saved_first_rate',
+                                                                                              'imgtoolkit/train/keeper.py'),
                                          'imgtoolkit.train.keeper.Position': ('train/keeper.html#position', 'imgtoolkit/train/keeper.py'),
                                          'imgtoolkit.train.keeper.Position.progress': ( 'train/keeper.html#position.progress',
                                                                                         'imgtoolkit/train/keeper.py'),

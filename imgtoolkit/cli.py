@@ -71,6 +71,8 @@ def _tour_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
     )
     learn = itk.Learner(model, data, run_dir=args.run_dir, seed=args.seed, progress="bar")
     lr = args.lr
+    if lr is None and args.resume:  # a second search is slow, and need not give the same rate
+        lr = learn._keeper.saved_first_rate()
     if lr is None:
         _say("Looking for a learning rate...")
         _say(sweep := learn.lr_find(start=1e-5, steps=60))

@@ -89,6 +89,13 @@ def test_train_predict_and_draw_commands(photos, tmp_path, capsys, recipe):
     )
 
 
+def test_the_command_line_resumes_at_the_saved_rate(photos, tmp_path, capsys):
+    command = ["train", str(photos), "--size=16", "--epochs=1", f"--run-dir={tmp_path}"]
+    assert main([*command, "--resume", "--lr=0.00123"]) == 0
+    assert main([*command, "--resume"]) == 0 and "Looking for" not in capsys.readouterr().out
+    assert main([*command, "--resume", "--lr=0.5"]) == 1 and "0.00123" in capsys.readouterr().err
+
+
 def test_lightning_takes_the_loaders_as_they_are(tmp_path):
     data = itk.ImageData.from_folder(numbered_folder(tmp_path, 11, 5), size=8, batch_size=4, **RAW)
     trained, validated = [], []

@@ -117,6 +117,11 @@ class Keeper:
             "new run."
         )
 
+    def saved_first_rate(self) -> float | None:
+        """The rate at which the run in the folder began, if it saved one."""
+        fits = self._on_disk(lambda folder: (folder.read_state() or {}).get("fits"))
+        return fits[0].get("rates", [None])[0] if fits else None
+
     def announce(self) -> None:
         """Mark the folder as this Learner's, and write the settings."""
         self._on_disk(lambda folder: folder.write_config(self.fits))
