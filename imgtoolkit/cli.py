@@ -75,7 +75,8 @@ def _tour_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
         lr = learn._keeper.saved_first_rate()
     if lr is None:
         _say("Looking for a learning rate...")
-        _say(sweep := learn.lr_find(start=1e-5, steps=60))
+        # For an XResNet with Ranger, trial fits measured no better than the sweep alone.
+        _say(sweep := learn.lr_find(start=1e-5, steps=60, trials=False))
         if (lr := sweep.suggestion) is None:
             raise ValueError("The sweep found no learning rate. Pass one with --lr.")
     epochs = 5 if args.epochs is None else args.epochs
