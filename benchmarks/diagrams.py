@@ -15,7 +15,7 @@ import torchvision
 from playwright.sync_api import sync_playwright
 from torch import nn
 
-from imgtoolkit.graph.diagram import draw
+from imgtoolkit.diagram.diagram import draw
 from imgtoolkit.models.mish import Mish
 from imgtoolkit.models.xresnet import xresnet18
 

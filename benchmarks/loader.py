@@ -16,7 +16,7 @@ from torchvision import datasets, io
 from torchvision.transforms import v2
 
 import imgtoolkit as itk
-from imgtoolkit.data.folders import find_pictures
+from imgtoolkit.data.sources.folders import find_pictures
 
 SIZE, BATCH, CORES = 128, 64, len(os.sched_getaffinity(0))
 

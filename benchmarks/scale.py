@@ -12,7 +12,7 @@ from pathlib import Path
 from common import hardware
 
 from imgtoolkit import ImageData
-from imgtoolkit.data.folders import find_pictures
+from imgtoolkit.data.sources.folders import find_pictures
 
 
 def measure(folder, epochs, size):

@@ -6,7 +6,7 @@ import time
 from common import hardware
 
 import imgtoolkit as itk
-from imgtoolkit.train.progress import LiveProgress
+from imgtoolkit.train.callbacks.progress import LiveProgress
 
 
 class TimedView(LiveProgress):

@@ -57,7 +57,7 @@ def _say(*lines: object) -> None:
 def _tour_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
     import torch
 
-    from imgtoolkit.train.recipe import Recipe
+    from imgtoolkit.experiments.recipes import Recipe
 
     data = (
         itk.ImageData.from_folder(args.folder, **options)

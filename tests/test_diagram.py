@@ -21,9 +21,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision import models
 
+from imgtoolkit.diagram.diagram import draw
 from imgtoolkit.graph.builder import Graph
-from imgtoolkit.graph.capture import to_network
-from imgtoolkit.graph.diagram import draw
+from imgtoolkit.graph.capture.convert import to_network
 from imgtoolkit.graph.layers import Add, Concat
 from imgtoolkit.graph.network import Network
 from imgtoolkit.models.mish import Mish
@@ -248,7 +248,7 @@ def test_bad_arguments(call, message):
 
 def test_drawing_needs_neither_dali_nor_a_system_graphviz():
     script = (
-        "import sys, torch; from imgtoolkit.graph.diagram import draw;"
+        "import sys, torch; from imgtoolkit.diagram.diagram import draw;"
         "assert '<svg' in draw(torch.nn.Conv2d(3, 4, 3), (3, 8, 8)).html();"
         "assert not [m for m in sys.modules if m.startswith(('nvidia.dali', 'imgtoolkit.data'))]"
     )

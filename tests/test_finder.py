@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import imgtoolkit as itk
-from imgtoolkit.train.sweep import Sweep
-from imgtoolkit.train.trials import MAX_TRIALS, Search, trial_rates
+from imgtoolkit.train.lr_find.sweep import Sweep
+from imgtoolkit.train.lr_find.trials import MAX_TRIALS, Search, trial_rates
 
 
 def interrupt(so_far):

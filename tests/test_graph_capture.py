@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torchvision import models
 
+from imgtoolkit.diagram.diagram import draw
 from imgtoolkit.graph.builder import Graph
-from imgtoolkit.graph.capture import to_network
-from imgtoolkit.graph.diagram import draw
+from imgtoolkit.graph.capture.convert import to_network
 from imgtoolkit.graph.executor import node_paths
 from imgtoolkit.graph.layers import Add
 from imgtoolkit.graph.network import Network

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from imgtoolkit.graph.builder import Graph
-from imgtoolkit.graph.capture import explode, to_network
+from imgtoolkit.graph.capture.convert import explode, to_network
 from imgtoolkit.graph.layers import Add, Concat, Mul
 from imgtoolkit.graph.network import Network, SplitMerge, sequential, to_graph
 

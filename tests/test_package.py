@@ -7,6 +7,7 @@ import re
 import shutil
 from importlib.util import resolve_name
 
+import networkx as nx
 import pytest
 from helpers import TESTS, python
 
@@ -14,23 +15,91 @@ import imgtoolkit as itk
 
 ROOT = TESTS.parent
 FLOORS = [
-    {"core", "viz"},
-    {"data", "models", "graph", "schedules"},
-    {"train", "interop"},
+    {"core"},
+    {"viz"},
+    {"data", "graph", "models", "optim"},
+    {"engine", "diagram"},
+    {"runs", "analysis", "deploy", "interop"},
+    {"train"},
+    {"experiments"},
     {"widgets", "cli"},
     {"__init__", "__main__", "_modidx"},
 ]
+# Made by the toolkit, not by its users, so their constructors need no manual.
+RESULT_TYPES = {
+    "Classifier",
+    "Comparison",
+    "Diagram",
+    "FitRecord",
+    "History",
+    "ImageGrid",
+    "ImageLoader",
+    "Mistakes",
+    "Position",
+    "Predictions",
+    "Recipe",
+    "Run",
+    "RunRecord",
+    "RunTable",
+    "Step",
+    "Sweep",
+}
+FORWARDS_TO_ANOTHER_LIBRARY = {"OneCyclePolicy", "pretrained_model"}
+# `Network.draw` is the one import upward, made when it is called.
+DEFERRED = ("graph.network", "diagram.diagram")
+
+
+def imports():
+    """Which module imports which, inside functions and for type checkers too."""
+    package, graph = ROOT / "imgtoolkit", nx.DiGraph()
+    for file in package.rglob("*.py"):
+        parts = file.relative_to(ROOT).with_suffix("").parts
+        for node in ast.walk(ast.parse(file.read_text())):
+            targets = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
+                targets = [module, *(f"{module}.{alias.name}" for alias in node.names)]
+            for target in targets:
+                if (ROOT / f"{target.replace('.', '/')}.py").exists():
+                    graph.add_edge(".".join(parts[1:]), target.removeprefix("imgtoolkit."))
+    graph.remove_edge(*DEFERRED)
+    return graph
 
 
 def test_imports_run_downwards():
-    floor = {part: level for level, parts in enumerate(FLOORS) for part in parts} | {"core": -1}
-    for file in (ROOT / "imgtoolkit").rglob("*.py"):
-        parts = file.relative_to(ROOT).with_suffix("").parts
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                target = resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
-                if target.startswith("imgtoolkit.") and (part := target.split(".")[1]) != parts[1]:
-                    assert floor[part] < floor[parts[1]], f"{file} imports {target}"
+    floor = {part: level for level, parts in enumerate(FLOORS) for part in parts}
+    for module, target in imports().edges:
+        own, other = module.split(".")[0], target.split(".")[0]
+        assert own == other or floor[other] < floor[own], f"{module} imports {target}"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert list(nx.simple_cycles(imports())) == []
+
+
+def public_calls():
+    for name in itk.__all__:
+        thing = getattr(itk, name)
+        if callable(thing) and not (isinstance(thing, type) and issubclass(thing, BaseException)):
+            yield name, thing
+    for owner in (itk.ImageData, itk.Learner):
+        for name, method in inspect.getmembers(owner, inspect.isroutine):
+            if not name.startswith("_"):
+                yield f"{owner.__name__}.{name}", method
+
+
+@pytest.mark.parametrize(("name", "call"), dict(public_calls()).items())
+def test_shift_tab_shows_and_explains_every_option(name, call):
+    if name in RESULT_TYPES:
+        assert call.__doc__
+        return
+    text = inspect.getdoc(call)
+    for argument, parameter in inspect.signature(call).parameters.items():
+        hidden = parameter.kind is parameter.VAR_KEYWORD
+        assert not hidden or name in FORWARDS_TO_ANOTHER_LIBRARY, f"{name} hides **{argument}"
+        explained = re.search(rf"^ *(\S+, )*\**{argument}(, \S+)*:", text, re.M)
+        assert argument == "self" or explained, f"{name} does not explain {argument}"
+    assert ">>> " in text, f"{name} has no example"
 
 
 def test_importing_loads_nothing_heavy():

@@ -9,8 +9,8 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import imgtoolkit as itk
-from imgtoolkit.data.dali import define_pipeline
-from imgtoolkit.data.plan import plan_batch
+from imgtoolkit.data.loading.dali import define_pipeline
+from imgtoolkit.data.loading.plan import plan_batch
 
 
 @pytest.fixture(scope="module")

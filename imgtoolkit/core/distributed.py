@@ -56,10 +56,6 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
         )
     return default_device() if device == torch.device("cuda") else device
 
-
-World(rank=0, size=1)
-default_device()
-
 # %% ../../nbs/core/distributed.ipynb #7fb98883
 def _leave_process_group() -> None:
     if in_process_group():

@@ -19,18 +19,18 @@ from torch import Tensor
 from ..core.arguments import check_choice, check_number
 from ..core.distributed import resolve_device
 from ..core.files import StrPath, cache_dir
-from .checks import Picture, check_pictures, memory_file
-from .folders import list_folder
-from .images import BadImageError
-from .listing import Entry, Listing, assign_splits, sorted_classes
-from .loader import ImageLoader
-from .names import apply_split_files
-from .options import PipelineOptions, with_overrides
-from .rendering import choose_backend, to_pixels
+from .images.checks import Picture, check_pictures, memory_file
+from .images.reading import BadImageError
+from .images.store import PictureStore
+from .loading.loader import ImageLoader
+from .loading.options import PipelineOptions, with_overrides
+from .loading.rendering import choose_backend, to_pixels
+from .loading.samplers import Indices, as_height_width
 from .report import count_classes, training_concerns
-from .samplers import Indices, as_height_width
-from .store import PictureStore
-from .tables import list_table, table_from_file, table_from_frame
+from .sources.folders import list_folder
+from .sources.listing import Entry, Listing, assign_splits, sorted_classes
+from .sources.names import apply_split_files
+from .sources.tables import list_table, table_from_file, table_from_frame
 from ..viz.tables import as_text_block, table_html, text_html
 
 if TYPE_CHECKING:

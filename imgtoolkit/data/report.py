@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from .checks import Picture
-from .listing import Entry
+from .images.checks import Picture
+from .sources.listing import Entry
 
 # %% ../../nbs/data/report.ipynb #b95b3c79
 def count_classes(entries: Sequence[Entry], classes: Sequence[str]) -> pd.DataFrame:

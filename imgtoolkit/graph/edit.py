@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ..core.arguments import nearest_hint
-from .capture import to_network
+from .capture.convert import to_network
 from .copies import stand_in
 from .define import Outputs, adopt, check_paths
 from .executor import Wired, fetch, is_open

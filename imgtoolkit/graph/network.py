@@ -21,7 +21,7 @@ from .layers import Add, kind_of
 from .structure import Argument, Source, unique_name
 
 if TYPE_CHECKING:
-    from imgtoolkit.graph.diagram import Diagram
+    from imgtoolkit.diagram.diagram import Diagram
 
 # %% ../../nbs/graph/network.ipynb #c7dcdbd0
 Selector = str | type | Iterable[str | type]
@@ -75,7 +75,7 @@ class Network(Wired):
 
     def explode(self, max_levels: int = -1) -> "Network":
         """The same function and weights, with `max_levels` of nesting turned into `a/b/c` names."""
-        from imgtoolkit.graph.capture import explode
+        from imgtoolkit.graph.capture.convert import explode
 
         return explode(self, max_levels)
 
@@ -119,7 +119,7 @@ class Network(Wired):
 
     def draw(self, example: Any = None, **options: Any) -> "Diagram":
         """This network's diagram; see `draw`."""
-        from imgtoolkit.graph.diagram import draw
+        from imgtoolkit.diagram.diagram import draw
 
         return draw(self, example, **options)
 

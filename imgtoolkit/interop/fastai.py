@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..data.image_data import ImageData
-from ..data.loader import ImageLoader
-from ..schedules import Curve, as_schedule
+from ..data.loading.loader import ImageLoader
+from ..optim.schedules import Curve, as_schedule
 
 # %% ../../nbs/interop/fastai.ipynb #140f5483
 class _FastaiLoader:

@@ -23,23 +23,23 @@ from ..core.distributed import gather, join_process_group, resolve_device, world
 from ..core.files import StrPath
 from ..core.state import preserve_rng
 from ..data.image_data import ImageData
-from ..schedules import flat_then_cosine, one_cycle
-from .callbacks import Callback, ScalarLogger
-from .checkpoint import read_checkpoint
-from .classifier import export_classifier, load_weights
-from .evaluation import evaluate
-from .feed import Feed
-from .finder import run_sweep
-from .history import History
-from .keeper import Keeper, Position, on_first_rank
+from ..deploy.classifier import export_classifier, load_weights
+from ..engine.engine import Stepper, choose_precision
+from ..engine.epochs import Feed
+from ..engine.evaluation import evaluate
+from ..engine.metrics import ClassificationLoss, MetricChoice, resolve_metrics
+from ..optim.driver import ScheduleChoice, make_pace
+from ..optim.optimizers import OPTIMIZER_NAMES, OptimizerChoice, make_optimizer
+from ..optim.schedules import flat_then_cosine, one_cycle
+from ..runs.folder import read_checkpoint
+from ..runs.history import History
+from ..runs.run import Keeper, Position, on_first_rank
+from ..runs.settings import describe, describe_data, describe_layers
+from .callbacks.base import Callback, ScalarLogger
+from .callbacks.progress import default_progress
 from .loop import Fit, Speed, deferred_interrupt
-from .metrics import ClassificationLoss, MetricChoice, resolve_metrics
-from .optim import OPTIMIZER_NAMES, OptimizerChoice, make_optimizer
-from .pacing import ScheduleChoice, make_pace
-from .progress import default_progress
-from .settings import describe, describe_data, describe_layers
-from .step import Stepper, choose_precision
-from .sweep import Sweep
+from .lr_find.finder import run_sweep
+from .lr_find.sweep import Sweep
 
 # %% ../../nbs/train/learner.ipynb #3f30ba42
 def _loaders(data: Any) -> tuple[Any, Any]:

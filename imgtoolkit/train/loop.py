@@ -22,11 +22,11 @@ from torch import Tensor
 from ..core.distributed import gather, in_process_group, sum_over_ranks, world
 from ..core.state import get_rng_state, seed_everything, set_rng_state
 from ..core.timing import Timer
-from .evaluation import evaluate
-from .history import History
-from .keeper import Position, cpu_copy
-from .optim import Ranger
-from .pacing import Pace, TorchPace
+from ..engine.evaluation import evaluate
+from ..optim.driver import Pace, TorchPace
+from ..optim.optimizers import Ranger
+from ..runs.history import History
+from ..runs.run import Position, cpu_copy
 
 # %% ../../nbs/train/loop.ipynb #fc762764
 @contextmanager

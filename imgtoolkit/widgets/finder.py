@@ -12,9 +12,9 @@ from typing import Any
 import ipywidgets as w
 import traitlets
 
+from ..train.callbacks.progress import Throttle
 from ..train.learner import Learner
-from ..train.progress import Throttle
-from ..train.sweep import Sweep
+from ..train.lr_find.sweep import Sweep
 from ..viz.plots import SWEEP_MARGINS
 from .base import Job, Panel, View, rate_of, row, show_rate, slider_style
 

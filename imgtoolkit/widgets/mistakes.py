@@ -12,7 +12,7 @@ import ipywidgets as w
 import pandas as pd
 import traitlets
 
-from ..train.errors import Mistakes, find_mistakes
+from ..analysis.mistakes import Mistakes, find_mistakes
 from ..train.learner import Learner
 from ..viz.matrix import matrix_html
 from ..viz.tables import as_text_block, text_html

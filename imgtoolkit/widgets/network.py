@@ -15,9 +15,9 @@ import traitlets
 from torch import nn
 
 from ..core.arguments import nearest_hint
-from ..graph.captions import facts
-from ..graph.diagram import Diagram, depth_of, outline_of
-from ..graph.outline import Layer, Outline
+from ..diagram.captions import facts
+from ..diagram.diagram import Diagram, depth_of, outline_of
+from ..diagram.outline import Layer, Outline
 from ..viz.flowchart import shorten
 from ..viz.tables import as_text_block, text_html
 from .base import Panel, error_html, row

@@ -20,7 +20,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..core.arguments import check_number
 from ..core.files import StrPath
-from imgtoolkit.schedules import (
+from ..optim.driver import make_pace
+from imgtoolkit.optim.schedules import (
     Schedule,
     constant,
     cosine,
@@ -29,8 +30,7 @@ from imgtoolkit.schedules import (
     piecewise_linear,
     warm_up,
 )
-from ..train.history import History
-from ..train.pacing import make_pace
+from ..runs.history import History
 from ..viz.lines import Line, LinePlot
 from imgtoolkit.widgets.base import (
     Panel,

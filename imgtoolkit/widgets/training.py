@@ -11,10 +11,10 @@ from typing import Any
 import ipywidgets as w
 import traitlets
 
-from ..schedules import Curve, Schedule, as_schedule
-from ..train.callbacks import Callback
+from ..optim.schedules import Curve, Schedule, as_schedule
+from ..train.callbacks.base import Callback
+from ..train.callbacks.progress import LiveProgress
 from ..train.learner import Learner
-from ..train.progress import LiveProgress
 from .base import Job, Panel, View, code_html
 
 # %% ../../nbs/widgets/training.ipynb #b5616a69

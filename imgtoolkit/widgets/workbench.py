@@ -11,7 +11,7 @@ from typing import cast
 import ipywidgets as w
 import traitlets
 
-from ..schedules import Schedule
+from ..optim.schedules import Schedule
 from ..train.learner import Learner
 from .base import Panel, View, code_html
 from .finder import LRFinder
