@@ -9,7 +9,7 @@ import torch
 from helpers import RAW, noisy_folder, numbered_folder, numbers_in, save
 
 import imgtoolkit as itk
-from imgtoolkit.data import cache, checks
+from imgtoolkit.data.images import cache, checks
 
 
 def opened(root, folder, **options):

@@ -6,8 +6,10 @@
 __all__ = ['readable_pictures', 'ImageData']
 
 # %% ../../nbs/data/image_data.ipynb #828ff282
+import os
 import warnings
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,10 +28,12 @@ from .loading.loader import ImageLoader
 from .loading.options import PipelineOptions, with_overrides
 from .loading.rendering import choose_backend, to_pixels
 from .loading.samplers import Indices, as_height_width
+from .origin import read_origin, write_origin
 from .report import count_classes, training_concerns
-from .sources.folders import list_folder
+from .sources.folders import list_folder, list_source
 from .sources.listing import Entry, Listing, assign_splits, sorted_classes
 from .sources.names import apply_split_files
+from .sources.splits import known_sides, read_manifest
 from .sources.tables import list_table, table_from_file, table_from_frame
 from ..viz.tables import as_text_block, table_html, text_html
 
@@ -58,10 +62,26 @@ def readable_pictures(
     return pictures, skipped
 
 
+def _below(root: Path, path: str) -> str:
+    return path.removeprefix(f"{root}{os.sep}").replace(os.sep, "/")
+
+
 def _split(
-    listing: Listing, entries: list[Entry], valid_fraction: float | None, seed: int
+    listing: Listing,
+    pictures: dict[str, Picture],
+    valid_fraction: float | None,
+    seed: int,
+    keep_split: StrPath | pd.DataFrame | None,
 ) -> list[Entry]:
+    entries = [entry for entry in listing.entries if entry.path in pictures]
     if all(entry.split is None for entry in entries):
+        if keep_split is not None:
+            sides = known_sides(
+                read_manifest(keep_split),
+                [_below(listing.root, entry.path) for entry in entries],
+                [pictures[entry.path].digest for entry in entries],
+            )
+            entries = [e._replace(split=side) for e, side in zip(entries, sides, strict=True)]
         return assign_splits(
             entries, listing.root, 0.2 if valid_fraction is None else valid_fraction, seed
         )
@@ -119,6 +139,7 @@ class _OpenedListing:
         *,
         batch_size: int = 64,
         valid_fraction: float | None = None,
+        keep_split: StrPath | pd.DataFrame | None = None,
         device: str | torch.device | None = None,
         backend: str = "auto",
         cache: StrPath | bool = "auto",
@@ -138,12 +159,9 @@ class _OpenedListing:
             cache_dir() if isinstance(cache, bool) or cache == "auto" else Path(cache).expanduser()
         )
         pictures, self._skipped = readable_pictures(listing, folder, options.threads, on_bad_file)
-        entries = _split(
-            listing,
-            [entry for entry in listing.entries if entry.path in pictures],
-            valid_fraction,
-            options.seed,
-        )
+        entries = _split(listing, pictures, valid_fraction, options.seed, keep_split)
+        self.origin: dict[str, Any] | None = None
+        self._cache_folder = folder
 
         self.classes = sorted_classes(label for entry in entries for label in entry.labels)
         self.counts = count_classes(entries, self.classes)
@@ -186,8 +204,34 @@ class _OpenedListing:
                 self.backend,
                 split == "train",
                 on_bad_file,
+                classes=self.classes,
+                multi_label=self.multi_label,
             )
             for split in ("train", "valid")
+        )
+
+    @property
+    def manifest(self) -> pd.DataFrame:
+        """The rows of `frame`, with `path` below the root and a `digest` of each file's bytes."""
+        return self.frame.assign(
+            path=pd.Series([_below(self.root, path) for path in self.frame["path"]], dtype=object),
+            digest=[picture.digest for picture in self._store.pictures],
+        )
+
+    def loader_for(self, source: StrPath | Iterable[StrPath]) -> ImageLoader:
+        """A loader like `valid` over other images."""
+        listing = list_source(source)
+        pictures, _ = readable_pictures(listing, self._cache_folder, self.options.threads, "skip")
+        entries = [entry for entry in listing.entries if entry.path in pictures]
+        classes = sorted_classes(label for entry in entries for label in entry.labels)
+        return replace(
+            self.valid,
+            store=PictureStore([pictures[entry.path] for entry in entries], self._store.shrink_to),
+            indices=np.arange(len(entries)),
+            targets=_Targets(entries, classes, False) if classes else torch.tensor,
+            classes=classes or None,
+            multi_label=False,
+            on_bad_file="skip",
         )
 
     @property
@@ -260,7 +304,22 @@ class ImageData(_ShownData):
         `backend` ("auto", "dali", "torch"); `cache` ("auto", False or a folder); `on_bad_file`
         ("skip", "raise"); `options`, or any field of `PipelineOptions`, such as `size` and `seed`.
         """
-        return cls(list_folder(root), **options)
+        return cls(list_folder(root), **options)._made_by("from_folder", root=root, **options)
+
+    def _made_by(self, method: str, **arguments: Any) -> Self:
+        arguments.pop("options", None)
+        arguments |= {item.name: getattr(self.options, item.name) for item in fields(self.options)}
+        self.origin = write_origin(method, arguments)
+        return self
+
+    @classmethod
+    def from_origin(
+        cls, origin: Mapping[str, Any], *, device: str | torch.device | None = None
+    ) -> Self:
+        """Open the data that `data.origin` describes again."""
+        method, arguments = read_origin(origin)
+        data: Self = getattr(cls, method)(**arguments | {"device": device})
+        return data
 
     @classmethod
     def from_csv(
@@ -284,6 +343,17 @@ class ImageData(_ShownData):
         table = table_from_file(csv, columns, sep, encoding)
         return cls(
             list_table(table, Path(csv).parent if root is None else root, *columns, label_sep),
+            **options,
+        )._made_by(
+            "from_csv",
+            csv=csv,
+            root=root,
+            path_column=path_column,
+            label_column=label_column,
+            valid_column=valid_column,
+            label_sep=label_sep,
+            sep=sep,
+            encoding=encoding,
             **options,
         )
 
@@ -321,4 +391,6 @@ class ImageData(_ShownData):
         return cls(
             apply_split_files(list_folder(root), {"train": train, "valid": valid}, encoding),
             **options,
+        )._made_by(
+            "from_split_files", root=root, train=train, valid=valid, encoding=encoding, **options
         )

@@ -28,6 +28,7 @@ class Picture(NamedTuple):
     height: int
     width: int
     suits_dali: bool
+    digest: str = ""
 
 
 def stamp_of(path: str) -> str:
@@ -48,7 +49,9 @@ def _check(paths: Sequence[str]) -> list[Picture | BadImageError]:
     verdicts: list[Picture | BadImageError] = []
     for path in paths:
         try:
-            verdicts.append(Picture(path, stamp_of(path), *inspect_image(path)))
+            stamp, facts = stamp_of(path), inspect_image(path)
+            content = hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32]
+            verdicts.append(Picture(path, stamp, *facts, content))
         except BadImageError as error:
             verdicts.append(error)
     return verdicts
@@ -59,7 +62,7 @@ _FILES_PER_TASK = 32
 
 def memory_file(cache_folder: Path, root: Path) -> Path:
     """Where the verdicts on the files under `root` are kept."""
-    return cache_folder / f"checked-v1-{digest(str(root))}.json"
+    return cache_folder / f"checked-v2-{digest(str(root))}.json"
 
 
 def _recall(memory: Path | None) -> dict[str, Picture]:

@@ -74,6 +74,18 @@ class ImageLoader(EpochCounter):
     training: bool
     on_bad_file: str = "skip"
     epochs: int | None = None
+    classes: list[str] | None = None  # None for unlabelled images, whose `y` means nothing
+    multi_label: bool = False
+
+    @property
+    def paths(self) -> Sequence[str]:
+        """Each sample's file, by `Batch.rows`."""
+        return [self.store.pictures[index].path for index in self.indices]
+
+    @property
+    def labels(self) -> Indices:
+        """By `Batch.rows`: class numbers, or N×C zeros and ones for multi-label data."""
+        return self.targets(self.indices).long().numpy()
 
     def set_epoch(self, epoch: int, *, epochs: int | None = None) -> None:
         """Make the next loop this epoch. Progressive resizing needs the total, `epochs`, once."""

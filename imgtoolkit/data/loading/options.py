@@ -21,6 +21,7 @@ imagenet_stats = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 # %% ../../../nbs/data/loading/options.ipynb #d7b96bb1
 _USUAL_AREA = (0.35, 1.0)
+_SAME_BATCHES = {"shapes_batches": False}
 
 
 def _usable_cores() -> int:
@@ -53,11 +54,11 @@ class PipelineOptions:
 
     drop_last: bool = False
     seed: int = 0
-    shard_id: int | None = None  # by default from torch.distributed
-    num_shards: int | None = None
-    threads: int = field(default_factory=_usable_cores)
-    presize: tuple[int, int] | None = None  # the largest picture, to size nvJPEG's buffers once
-    cache_gb: float = 20.0
+    shard_id: int | None = field(default=None, metadata=_SAME_BATCHES)
+    num_shards: int | None = field(default=None, metadata=_SAME_BATCHES)
+    threads: int = field(default_factory=_usable_cores, metadata=_SAME_BATCHES)
+    presize: tuple[int, int] | None = field(default=None, metadata=_SAME_BATCHES)
+    cache_gb: float = field(default=20.0, metadata=_SAME_BATCHES)
 
     def __post_init__(self) -> None:
         _check(self)

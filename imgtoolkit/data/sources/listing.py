@@ -60,16 +60,19 @@ def assign_splits(
     for entry in entries:
         rarest = min(entry.labels, key=lambda label: (counts[label], label), default="")
         strata[rarest].append(entry.path)
+    sides = {entry.path: entry.split for entry in entries}
     prefix = f"{root}{os.sep}"
 
     def rank(path: str) -> bytes:
         name = tidy_name(path.removeprefix(prefix).replace(os.sep, "/"))
         return hashlib.sha256(f"{seed}/{name}".encode(errors="surrogateescape")).digest()
 
-    held_out: set[str] = set()
+    held_out = {path for path, side in sides.items() if side == "valid"}
     for paths in strata.values() if valid_fraction else ():
         wanted = min(max(1, round(valid_fraction * len(paths))), len(paths) - 1)
-        held_out.update(sorted(paths, key=rank)[:wanted])
+        wanted -= sum(sides[path] == "valid" for path in paths)
+        new = [path for path in paths if sides[path] is None]
+        held_out.update(sorted(new, key=rank)[: max(0, wanted)])
     return [
         entry._replace(split="valid" if entry.path in held_out else "train") for entry in entries
     ]
