@@ -13,7 +13,7 @@ import time
 import torch
 from torchvision.models import resnet18
 
-from imgtoolkit.graph.capture.convert import to_network
+from imgtoolkit.graph.network import to_network
 from imgtoolkit.models.xresnet import xresnet18
 
 CASES = [

@@ -23,9 +23,8 @@ from torchvision import models
 
 from imgtoolkit.diagram.diagram import draw
 from imgtoolkit.graph.builder import Graph
-from imgtoolkit.graph.capture.convert import to_network
 from imgtoolkit.graph.layers import Add, Concat
-from imgtoolkit.graph.network import Network
+from imgtoolkit.graph.network import Network, to_network
 from imgtoolkit.models.mish import Mish
 from imgtoolkit.models.xresnet import xresnet18
 from imgtoolkit.viz.dot import DotGraph

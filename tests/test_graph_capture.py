@@ -14,10 +14,9 @@ from torchvision import models
 
 from imgtoolkit.diagram.diagram import draw
 from imgtoolkit.graph.builder import Graph
-from imgtoolkit.graph.capture.convert import to_network
 from imgtoolkit.graph.executor import node_paths
 from imgtoolkit.graph.layers import Add
-from imgtoolkit.graph.network import Network
+from imgtoolkit.graph.network import Network, to_network
 from imgtoolkit.models.mish import Mish
 from imgtoolkit.models.xresnet import XResNet
 
@@ -124,7 +123,8 @@ def test_architectures_are_captured_exactly_and_drawn(name):
     assert attributes == [set(vars(module)) for module in model.modules()]
     flat = network.explode()
     assert len(flat.graph) == 1 if name == "googlenet" else len(flat.graph) > 8
-    assert_same(flat if len(name) % 2 else network, model, x)
+    assert_same(network, model, x)
+    assert_same(flat, model, x)
     diagram = draw(model, (3, size, size))
     assert diagram.frame.params.sum() == sum(weight.numel() for weight in model.parameters())
     assert "<svg" in diagram.html()

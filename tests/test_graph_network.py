@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from imgtoolkit.graph.builder import Graph
-from imgtoolkit.graph.capture.convert import explode, to_network
+from imgtoolkit.graph.dicts import to_graph
 from imgtoolkit.graph.layers import Add, Concat, Mul
-from imgtoolkit.graph.network import Network, SplitMerge, sequential, to_graph
+from imgtoolkit.graph.network import Network, SplitMerge, explode, sequential, to_network
 
 X = torch.randn(4, 3, generator=torch.Generator().manual_seed(0))
 

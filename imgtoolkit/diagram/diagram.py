@@ -27,9 +27,9 @@ from imgtoolkit.diagram.captions import (
 )
 from .outline import GENERIC_KINDS, Layer, Outline, Weight, outline_of_wiring
 from .record import record
-from ..graph.capture.convert import to_network
 from ..graph.copies import check_model, unwrap
 from ..graph.executor import Wired
+from ..graph.network import to_network
 from ..viz.colors import FAMILY_COLORS, SHARE_COLORS, ColorMap, share_band
 from ..viz.dot import DEFAULT_WIDTH, Drawing, Panel
 from ..viz.flowchart import MAX_CLUSTER_DEPTH, Box, Flowchart, fits, shorten
@@ -57,9 +57,9 @@ class _Painter:
         return layer.flops if self.color_by == "flops" else layer.n_params
 
     def box(self, layer: Layer, scope: Layer, frames: _Frames = ()) -> Box:
-        is_stage, self.drawn[layer.path] = self.blocks.is_stage(layer), layer
+        is_stage, self.drawn[layer.path] = self.blocks.stages.is_stage(layer), layer
         lines = (
-            group_lines(layer, scope, is_stage, self.blocks.block_count(layer))
+            group_lines(layer, scope, is_stage, self.blocks.stages.block_count(layer))
             if layer.children
             else leaf_lines(layer, scope)
         )
@@ -249,7 +249,11 @@ def _row(path: str, kind: str, family: str, weights: list[Weight]) -> dict[str, 
 
 
 class Diagram(Drawing):
-    """A model's picture, made by `draw`. `n_params` counts a shared parameter once."""
+    """A model's diagram, made by `draw`. It shows itself in a notebook, and `save` writes it.
+
+    `frame` has a row for each layer, and `n_params` counts a shared parameter once. `drawn` holds
+    the layer or block behind each box, by path.
+    """
 
     def __init__(
         self,
@@ -280,7 +284,7 @@ class Diagram(Drawing):
             leaf.family == "other" and leaf.n_params for leaf in scope.leaves
         ):
             notes.append("Give draw() an example to see shapes, and inside the grey boxes.")
-        self._drawn = painter.drawn
+        self.drawn = painter.drawn
         title = shorten(
             " · ".join(filter(None, (scope.path, scope.kind * (scope.kind != "run")))), 80
         )
@@ -315,9 +319,17 @@ def draw(
 ) -> Diagram:
     """Draw `model`: an overview, then each distinct block once. The model is never changed.
 
-    `example` is one sample's shape, a batch, or a tuple of batches; it adds shapes and FLOPs.
-    `depth` asks for one flat picture that many levels deep, or -1 for all. `direction` is "LR"
-    or "TB", `color_by` is "type", "params" or "flops", and rows wrap at `width` pixels.
+    Args:
+        model: any module.
+        example: one sample's shape, a batch, or a tuple of batches. It adds shapes and FLOPs.
+        depth: draw one flat graph this many levels deep, or -1 for all, in place of the overview.
+        direction: "LR" for left to right, or "TB" for top down.
+        color_by: "type", or each layer's share of the "params" or "flops".
+        width: the pixels at which rows wrap.
+
+    Example:
+        >>> diagram = itk.draw(itk.xresnet18(), (3, 128, 128), color_by="flops")
+        >>> layers = diagram.frame
     """
     check_choice("direction", direction, ("LR", "TB"))
     check_choice("color_by", color_by, ("type", *COSTS))

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .families import family_of, is_silent, kernel_of
-from ..graph.executor import Wired, fetch, is_open
+from ..graph.executor import Wired, fetch, is_open, plan_of, wiring_of
 from ..graph.layers import Call, Port, kind_of
 
 # %% ../../nbs/diagram/outline.ipynb #f0be78d8
@@ -119,7 +119,7 @@ class _Frame:
     def routes(self) -> dict[int, list[tuple[list[str], tuple[str, ...]]]]:
         routes: dict[int, list[tuple[list[str], tuple[str, ...]]]] = {}
         if is_open(self.module):
-            for step in self.module._checked_plan().steps:
+            for step in plan_of(self.module).steps:
                 parts = step.name.split("/")
                 if not step.reads:
                     names = parts if len(parts) == len(step.target) else [step.name]
@@ -255,7 +255,7 @@ _ABOUT_A_TENSOR = ("size", "dim", "numel", "shape", "ndim", "device", "dtype")
 def _walk(
     sketch: Sketch, network: Wired, given: dict[Any, Origin]
 ) -> tuple[Origin, dict[str, Origin]]:
-    plan, paths = network._checked_plan(), dict[str, Origin]()
+    plan, paths = plan_of(network), dict[str, Origin]()
     values = [
         *(given.get(key, Origin()) for key in (*range(plan.n_args), *plan.keywords)),
         *(Origin() for _ in plan.blanks),
@@ -297,7 +297,7 @@ def outline_of_wiring(network: Wired, separator: str = "/") -> Outline:
     """The outline of `network`, without running it."""
     sketch = Sketch(network)
     sketch.separator = separator
-    keys = network._wiring.inputs
+    keys = wiring_of(network).inputs
     given = {
         key: sketch.add_input(key if isinstance(key, str) else input_name(key, len(keys)))
         for key in keys

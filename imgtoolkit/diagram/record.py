@@ -85,7 +85,7 @@ class _FlopCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
-        if formula := flop_registry.get(func._overloadpacket):
+        if formula := flop_registry.get(func._overloadpacket):  # noqa: SLF001
             self.total += formula(*args, **(kwargs or {}), out_val=out)
         elif "flash_attention_for_cpu" in func.__name__:
             self.total += sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
@@ -241,7 +241,7 @@ def _run(model: nn.Module, batches: tuple[Any, ...], *, meta: bool, stats: bool)
         if isinstance(module, torch.jit.ScriptModule):
             module.eval()
         # The user's own hooks have no use for tensors without values.
-        for hooks in (module._forward_hooks, module._forward_pre_hooks) if meta else ():
+        for hooks in (module._forward_hooks, module._forward_pre_hooks) if meta else ():  # noqa: SLF001
             for key in [
                 key
                 for key, hook in hooks.items()

@@ -134,6 +134,14 @@ class Graph(Network):
 
     A node's arguments arrive in the order that their edges were added. If a node returns as many
     values as it has edges, each edge carries one; `output=` picks a value for an edge explicitly.
+
+    Args:
+        cache_activations: keep every node's output of the last pass in `.cache`.
+
+    Example:
+        >>> graph = itk.Graph().add_input_node("x").add_node("fc", nn.Linear(4, 2), "x")
+        >>> graph.add_output_node("y", "fc").graph_is_valid
+        True
     """
 
     def __init__(self, *, cache_activations: bool = False) -> None:

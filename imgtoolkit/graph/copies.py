@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .layers import own_tensors
 from .structure import MAX_DEPTH
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -100,8 +101,8 @@ def stand_in(model: ModuleT, *, meta: bool = False, memo: dict[int, Any] | None 
     # Weights first, so that whatever else refers to them finds the copies.
     plain = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
     for module in plain:
-        duplicate(module._parameters)
-        duplicate(module._buffers)
+        for held in own_tensors(module):
+            duplicate(held)
     for module in plain:
         own: dict[str, Any] = vars(module) | ({"cache": {}} if "_plan" in vars(module) else {})
         own.pop("_compiled_call_impl", None)

@@ -6,15 +6,15 @@
 __all__ = ['Outputs', 'tree_key', 'adopt', 'as_module', 'define', 'check_paths']
 
 # %% ../../nbs/graph/define.ipynb #24ae2789
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from ..core.arguments import nearest_hint
-from .executor import Wired, is_open, node_paths
-from .layers import Call, Holder, Pack
+from .executor import Wired, blank, is_open, is_wired, node_paths, plan_of, wire
+from .layers import Call, Holder, Pack, own_names, own_tensors, slots
 from imgtoolkit.graph.structure import (
     MAX_DEPTH,
     Argument,
@@ -34,6 +34,10 @@ def tree_key(name: str, owner: nn.Module) -> str:
     return key + "%" if reserved or key in ("_wiring", "_kind", "_is_replica") else key
 
 
+def _holds(owner: nn.Module, key: str) -> bool:
+    return any(key in held for held in (slots(owner), *own_tensors(owner)))
+
+
 def adopt(
     network: nn.Module, name: str, module: nn.Module, *, nest: bool = False
 ) -> tuple[str, ...]:
@@ -43,11 +47,10 @@ def adopt(
     target = []
     for folder in folders:
         target.append(tree_key(folder, owner))
-        owner = owner._modules.setdefault(target[-1], Holder())
+        owner = slots(owner).setdefault(target[-1], Holder())
     key = tree_key(last, owner)
-    if key in owner._modules or key in owner._parameters or key in owner._buffers:
-        key = unique_name(key, {*owner._modules, *owner._parameters, *owner._buffers})
-    owner._modules[key] = module
+    key = unique_name(key, own_names(owner)) if _holds(owner, key) else key
+    slots(owner)[key] = module
     return (*target, key)
 
 
@@ -146,19 +149,17 @@ Outputs = str | Sequence[str] | Mapping[str, str] | None
 
 
 def define(
-    network: Wired, graph: Mapping[str, Any], blank: Callable[[], Wired], outputs: Outputs = None
+    network: Wired, graph: Mapping[str, Any], cls: type[Wired], outputs: Outputs = None
 ) -> None:
     """Give `network` the modules and wiring that `graph` describes."""
     if not isinstance(graph, Mapping):
         raise TypeError(
             f"Expected a dict, not a {type(graph).__name__}. For a module, use to_network()."
         )
-    _fill(network, _Scope(_entries(graph, "")), blank, outputs, 0)
+    _fill(network, _Scope(_entries(graph, "")), cls, outputs, 0)
 
 
-def _fill(
-    network: Wired, scope: _Scope, blank: Callable[[], Wired], outputs: Outputs, depth: int
-) -> None:
+def _fill(network: Wired, scope: _Scope, cls: type[Wired], outputs: Outputs, depth: int) -> None:
     if depth >= MAX_DEPTH:
         raise ValueError(
             f"{scope.prefix[:60]!r}… is nested more than {MAX_DEPTH} deep, or holds itself."
@@ -177,8 +178,8 @@ def _fill(
         if isinstance(node, Mapping):
             takes_all = inputs is None and previous is None
             inner = _Scope(_entries(node, path + "/"), path + "/", scope, given, takes_all)
-            modules[name] = nested = blank()
-            _fill(nested, inner, blank, None, depth + 1)
+            modules[name] = nested = blank(cls)
+            _fill(nested, inner, cls, None, depth + 1)
         else:
             modules[name] = as_module(node, path)
         positions = sorted(key for key in given if isinstance(key, int))
@@ -213,13 +214,13 @@ def _fill(
     keys = tuple(scope.given) if scope.parent else tuple(range(scope.n_args))
     wiring = Wiring(nodes, keys, output)
     check_paths(wiring, modules, scope.prefix)
-    network._wire(wiring, scope.prefix)
+    wire(network, wiring, scope.prefix)
 
 
 def _check_bindings(
     module: nn.Module, n_args: int, kwargs: Mapping[str, Source], path: str
 ) -> None:
-    plan = module._plan if is_open(module) else None
+    plan = plan_of(module) if is_open(module) and is_wired(module) else None
     if plan and (plan.n_args, set(plan.keywords)) != (n_args, set(kwargs)):
         raise ValueError(
             f"Node {path!r} needs a binding for {plan.n_args} positional inputs and the keywords "

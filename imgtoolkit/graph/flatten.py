@@ -13,20 +13,19 @@ from functools import partial
 from torch import nn
 
 from .copies import has_hooks, shallow_copy
-from .executor import fetch, is_open
-from .layers import Holder, kind_of
-from .network import Network
+from .executor import Wired, WiredT, fetch, is_open, plan_of, wire, wiring_of
+from .layers import Holder, kind_of, slots
 from .structure import Argument, Node, Source, Wiring, split_path, unique_name
 
 # %% ../../nbs/graph/flatten.ipynb #61979a26
 def graft(root: nn.Module, target: tuple[str, ...], module: nn.Module) -> None:
     """Put `module` at `target`, in copies of the containers between it and `root`."""
     for key in target[:-1]:
-        root._modules[key] = root = shallow_copy(fetch(root, (key,)))
-    root._modules[target[-1]] = module
+        slots(root)[key] = root = shallow_copy(fetch(root, (key,)))
+    slots(root)[target[-1]] = module
 
 
-def _as_holder(network: Network) -> Holder:
+def _as_holder(network: Wired) -> Holder:
     holder = Holder(kind_of(network))
     running = ("_plan", "_wiring", "cache", "cache_activations")
     vars(holder).update({key: value for key, value in vars(network).items() if key not in running})
@@ -41,23 +40,23 @@ def _follow(source: Source, aliases: dict[Source, Source]) -> Source:
 
 # %% ../../nbs/graph/flatten.ipynb #ab5713b8
 def flatten(
-    network: Network, max_levels: int = -1, keep: Callable[[nn.Module], bool] = has_hooks
-) -> tuple[Network, dict[Source, Source]]:
+    network: WiredT, max_levels: int = -1, keep: Callable[[nn.Module], bool] = has_hooks
+) -> tuple[WiredT, dict[Source, Source]]:
     """A flat copy of `network`, and where the value of each old path is now."""
-    flat, wiring = shallow_copy(network), network._wiring
+    flat, wiring = shallow_copy(network), wiring_of(network)
     nodes: dict[str, Node] = {}
     aliases: dict[Source, Source] = {}
     taken = set(wiring.nodes)
-    for step in network._checked_plan().steps:
+    for step in plan_of(network).steps:
         node = wiring.nodes[step.name].rewired(partial(_follow, aliases=aliases))
         child = None if node.reads else fetch(network, node.target)
-        if max_levels == 0 or not is_open(child) or not isinstance(child, Network) or keep(child):
+        if max_levels == 0 or not is_open(child) or keep(child):
             nodes[step.name], aliases[step.name] = node, step.name
             continue
         inner, inner_aliases = flatten(child, max_levels - 1, keep)
         lifted: dict[Source, Source] = {Argument(at): source for at, source in enumerate(node.args)}
         lifted |= {Argument(key): source for key, source in node.kwargs.items()}
-        for name, part in inner._wiring.nodes.items():
+        for name, part in wiring_of(inner).nodes.items():
             path = lifted[name] = unique_name(f"{step.name}/{name}", taken)
             taken.add(path)
             part = part.rewired(partial(_follow, aliases=lifted))
@@ -65,7 +64,7 @@ def flatten(
         aliases |= {
             f"{step.name}/{old}": _follow(new, lifted) for old, new in inner_aliases.items()
         }
-        aliases[step.name] = _follow(inner._wiring.output, lifted)
+        aliases[step.name] = _follow(wiring_of(inner).output, lifted)
         graft(flat, node.target, _as_holder(inner))
-    flat._wire(Wiring(nodes, wiring.inputs, _follow(wiring.output, aliases)))
+    wire(flat, Wiring(nodes, wiring.inputs, _follow(wiring.output, aliases)))
     return flat, aliases

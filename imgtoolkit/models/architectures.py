@@ -78,7 +78,7 @@ def _outline(model: nn.Module) -> list[object]:
             path,
             type(module),
             module.extra_repr(),
-            len(module._forward_hooks) + len(module._forward_pre_hooks),
+            len(module._forward_hooks) + len(module._forward_pre_hooks),  # noqa: SLF001
         )
         for path, module in model.named_modules(remove_duplicate=False)
         if not any(

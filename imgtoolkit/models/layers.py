@@ -44,7 +44,8 @@ class ConvLayer(nn.Sequential):
 
 def pick_layers(layers: nn.Sequential, index: int | slice) -> nn.Module:
     """Index a `Sequential` subclass; torch would pass a slice to the subclass's constructor."""
-    named = [(name, layer) for name, layer in layers._modules.items() if layer is not None]
+    held = layers._modules  # noqa: SLF001
+    named = [(name, layer) for name, layer in held.items() if layer is not None]
     return nn.Sequential(OrderedDict(named[index])) if isinstance(index, slice) else named[index][1]
 
 # %% ../../nbs/models/layers.ipynb #618c7d21

@@ -109,17 +109,24 @@ def _suits_cpu_path(x: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(x) is Tensor
-        and not torch._C._is_tracing()
+        and not torch._C._is_tracing()  # noqa: SLF001
         and x.is_cpu
         and x.numel() >= _SMALL
         and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
-        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._are_functorch_transforms_active()  # noqa: SLF001
         and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))
     )
 
 
 class Mish(nn.Module):
-    """`x * tanh(softplus(x))`: the values of `torch.nn.Mish`, several times faster on a CPU."""
+    """`x * tanh(softplus(x))`: the values of `torch.nn.Mish`, several times faster on a CPU.
+
+    Example:
+        >>> model = itk.xresnet18(c_out=10, act_cls=itk.Mish)
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = _CpuMish.apply(x) if _suits_cpu_path(x) else F.mish(x)

@@ -23,7 +23,15 @@ def import_timm() -> Any:
 
 
 def pretrained_options(name: str) -> dict[str, Any]:
-    """The `size`, `mean`, `std` and `interpolation` that timm's weights `name` expect."""
+    """The `size`, `mean`, `std` and `interpolation` that timm's weights expect.
+
+    Args:
+        name: timm's name for the weights. Nothing is downloaded.
+
+    Example:
+        >>> itk.pretrained_options("resnet18.a1_in1k")["size"]
+        (224, 224)
+    """
     try:
         config = import_timm().get_pretrained_cfg(
             name.removeprefix("timm/"), allow_unregistered=False
@@ -42,9 +50,16 @@ def pretrained_options(name: str) -> dict[str, Any]:
 def pretrained_model(
     name: str, c_out: int, *, freeze: bool = True, **timm_options: Any
 ) -> nn.Module:
-    """timm's weights `name` under a new head of `c_out` classes, with all but the head frozen.
+    """A timm model with its pretrained weights, under a new head.
 
-    Unfreeze with `model.requires_grad_(True)`.
+    Args:
+        name: timm's name for the weights, which are downloaded once.
+        c_out: the number of classes.
+        freeze: train only the head, until you call `model.requires_grad_(True)`.
+        **timm_options: passed on to `timm.create_model`, such as `drop_path_rate`.
+
+    Example:
+        >>> model = itk.pretrained_model("resnet18.a1_in1k", c_out=10)  # doctest: +SKIP
     """
     check_number("c_out", c_out, 1, whole=True)
     pretrained_options(name)

@@ -21,10 +21,21 @@ _FURTHER_WIDTH = 256
 
 
 class XResNet(nn.Sequential):
-    """`layers[i]` blocks in stage `i`: basic blocks for `expansion` 1, bottlenecks for 4.
+    """A ResNet with a three-convolution stem, pooled shortcuts and zero-started branches.
 
-    `sa` adds self-attention (`sym`: symmetric) to the last block of the fourth stage from the end.
-    `widths` gives each stage's own. `stem_stride` makes the stem one convolution, with no pooling.
+    Args:
+        expansion: 1 for basic blocks, 4 for bottlenecks.
+        layers: the number of blocks in each stage.
+        c_in: the channels of an image.
+        c_out: the number of classes.
+        sa: add self-attention to the last block of the fourth stage from the end.
+        sym: make that attention's matrix symmetric.
+        act_cls: the activation's class, such as `itk.Mish`.
+        widths: each stage's width, in place of 64, 128, 256, 512.
+        stem_stride: make the stem one convolution of this stride, with no pooling.
+
+    Example:
+        >>> model = itk.XResNet(1, [1, 1], c_out=10, widths=[16, 32], stem_stride=1)
     """
 
     def __init__(
@@ -116,27 +127,147 @@ def _check_arguments(
     if isinstance(act_cls, nn.Module):
         raise TypeError(f"act_cls takes a class: pass {type(act_cls).__name__} without the ().")
 
-# %% ../../nbs/models/xresnet.ipynb #7d39275d
-def xresnet18(*args: Any, **options: Any) -> XResNet:
-    """Basic blocks, 2-2-2-2."""
-    return XResNet(1, [2, 2, 2, 2], *args, **options)
+# %% ../../nbs/models/xresnet.ipynb #06578fbd
+def xresnet18(
+    c_in: int = 3,
+    c_out: int = 1000,
+    sa: bool = False,
+    sym: bool = False,
+    act_cls: Activation = nn.ReLU,
+    *,
+    widths: Sequence[int] | None = None,
+    stem_stride: int | None = None,
+) -> XResNet:
+    """An `XResNet` of basic blocks, 2-2-2-2.
+
+    Args:
+        c_in: the channels of an image.
+        c_out: the number of classes.
+        sa: add self-attention to the last block of the first stage.
+        sym: make that attention's matrix symmetric.
+        act_cls: the activation's class, such as `itk.Mish`.
+        widths: each stage's width, in place of 64, 128, 256, 512.
+        stem_stride: make the stem one convolution of this stride, with no pooling.
+
+    Example:
+        >>> model = itk.xresnet18(c_out=10, sa=True, act_cls=itk.Mish)
+    """
+    return XResNet(
+        1, [2, 2, 2, 2], c_in, c_out, sa, sym, act_cls, widths=widths, stem_stride=stem_stride
+    )
 
 
-def xresnet34(*args: Any, **options: Any) -> XResNet:
-    """Basic blocks, 3-4-6-3."""
-    return XResNet(1, [3, 4, 6, 3], *args, **options)
+def xresnet34(
+    c_in: int = 3,
+    c_out: int = 1000,
+    sa: bool = False,
+    sym: bool = False,
+    act_cls: Activation = nn.ReLU,
+    *,
+    widths: Sequence[int] | None = None,
+    stem_stride: int | None = None,
+) -> XResNet:
+    """An `XResNet` of basic blocks, 3-4-6-3.
+
+    Args:
+        c_in: the channels of an image.
+        c_out: the number of classes.
+        sa: add self-attention to the last block of the first stage.
+        sym: make that attention's matrix symmetric.
+        act_cls: the activation's class, such as `itk.Mish`.
+        widths: each stage's width, in place of 64, 128, 256, 512.
+        stem_stride: make the stem one convolution of this stride, with no pooling.
+
+    Example:
+        >>> model = itk.xresnet34(c_out=10, sa=True, act_cls=itk.Mish)
+    """
+    return XResNet(
+        1, [3, 4, 6, 3], c_in, c_out, sa, sym, act_cls, widths=widths, stem_stride=stem_stride
+    )
 
 
-def xresnet50(*args: Any, **options: Any) -> XResNet:
-    """Bottlenecks, 3-4-6-3."""
-    return XResNet(4, [3, 4, 6, 3], *args, **options)
+def xresnet50(
+    c_in: int = 3,
+    c_out: int = 1000,
+    sa: bool = False,
+    sym: bool = False,
+    act_cls: Activation = nn.ReLU,
+    *,
+    widths: Sequence[int] | None = None,
+    stem_stride: int | None = None,
+) -> XResNet:
+    """An `XResNet` of bottlenecks, 3-4-6-3.
+
+    Args:
+        c_in: the channels of an image.
+        c_out: the number of classes.
+        sa: add self-attention to the last block of the first stage.
+        sym: make that attention's matrix symmetric.
+        act_cls: the activation's class, such as `itk.Mish`.
+        widths: each stage's width, in place of 64, 128, 256, 512.
+        stem_stride: make the stem one convolution of this stride, with no pooling.
+
+    Example:
+        >>> model = itk.xresnet50(c_out=10, sa=True, act_cls=itk.Mish)
+    """
+    return XResNet(
+        4, [3, 4, 6, 3], c_in, c_out, sa, sym, act_cls, widths=widths, stem_stride=stem_stride
+    )
 
 
-def xresnet101(*args: Any, **options: Any) -> XResNet:
-    """Bottlenecks, 3-4-23-3."""
-    return XResNet(4, [3, 4, 23, 3], *args, **options)
+def xresnet101(
+    c_in: int = 3,
+    c_out: int = 1000,
+    sa: bool = False,
+    sym: bool = False,
+    act_cls: Activation = nn.ReLU,
+    *,
+    widths: Sequence[int] | None = None,
+    stem_stride: int | None = None,
+) -> XResNet:
+    """An `XResNet` of bottlenecks, 3-4-23-3.
+
+    Args:
+        c_in: the channels of an image.
+        c_out: the number of classes.
+        sa: add self-attention to the last block of the first stage.
+        sym: make that attention's matrix symmetric.
+        act_cls: the activation's class, such as `itk.Mish`.
+        widths: each stage's width, in place of 64, 128, 256, 512.
+        stem_stride: make the stem one convolution of this stride, with no pooling.
+
+    Example:
+        >>> model = itk.xresnet101(c_out=10, sa=True, act_cls=itk.Mish)
+    """
+    return XResNet(
+        4, [3, 4, 23, 3], c_in, c_out, sa, sym, act_cls, widths=widths, stem_stride=stem_stride
+    )
 
 
-def xresnet152(*args: Any, **options: Any) -> XResNet:
-    """Bottlenecks, 3-8-36-3."""
-    return XResNet(4, [3, 8, 36, 3], *args, **options)
+def xresnet152(
+    c_in: int = 3,
+    c_out: int = 1000,
+    sa: bool = False,
+    sym: bool = False,
+    act_cls: Activation = nn.ReLU,
+    *,
+    widths: Sequence[int] | None = None,
+    stem_stride: int | None = None,
+) -> XResNet:
+    """An `XResNet` of bottlenecks, 3-8-36-3.
+
+    Args:
+        c_in: the channels of an image.
+        c_out: the number of classes.
+        sa: add self-attention to the last block of the first stage.
+        sym: make that attention's matrix symmetric.
+        act_cls: the activation's class, such as `itk.Mish`.
+        widths: each stage's width, in place of 64, 128, 256, 512.
+        stem_stride: make the stem one convolution of this stride, with no pooling.
+
+    Example:
+        >>> model = itk.xresnet152(c_out=10, sa=True, act_cls=itk.Mish)
+    """
+    return XResNet(
+        4, [3, 8, 36, 3], c_in, c_out, sa, sym, act_cls, widths=widths, stem_stride=stem_stride
+    )

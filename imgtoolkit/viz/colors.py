@@ -10,6 +10,8 @@ import colorsys
 import zlib
 from collections.abc import Hashable
 
+from PIL import ImageColor
+
 from .tables import as_text_block, text_html
 
 # %% ../../nbs/viz/colors.ipynb #bc9b47c9
@@ -31,7 +33,14 @@ FAMILY_COLORS = {
 
 
 class ColorMap(dict[Hashable, str]):
-    """Colours by key. A missing key is given one; a notebook shows the map as a legend."""
+    """Colours by key. A missing key is given one; a notebook shows the map as a legend.
+
+    It is made as a `dict` is, from CSS colours.
+
+    Example:
+        >>> itk.ColorMap({"mine": "navy"})["conv"]
+        '#bebada'
+    """
 
     def __missing__(self, key: Hashable) -> str:
         checksum = zlib.crc32(str(key).encode(errors="replace"))
@@ -57,8 +66,6 @@ class ColorMap(dict[Hashable, str]):
 # %% ../../nbs/viz/colors.ipynb #260e07e1
 def hex_color(color: str) -> str:
     """A CSS colour name or hex code as `#rrggbb`."""
-    from PIL import ImageColor
-
     return "#" + bytes(ImageColor.getrgb(color)[:3]).hex()
 
 

@@ -192,8 +192,15 @@ class Drawing:
 class DotGraph(Drawing):
     """A drawing of `{path: (attributes, inputs)}`.
 
-    Attributes are `label`, `tooltip`, and either `fillcolor` or a `type` to look up in `colors`.
-    Any others are listed in the tooltip.
+    Args:
+        graph: the nodes. Attributes are `label`, `tooltip`, and either `fillcolor` or a `type`;
+            any others are listed in the tooltip. The folders of a path `a/b/c` become frames.
+        colors: a colour for each `type`. The rest get one of their own.
+        direction: "LR" for left to right, or "TB" for top down.
+        width: the pixels at which rows wrap.
+
+    Example:
+        >>> drawing = itk.DotGraph({"mix": ({"type": "step"}, ["flour", "water"])})
     """
 
     def __init__(

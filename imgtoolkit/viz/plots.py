@@ -8,7 +8,7 @@ __all__ = ['PALETTE', 'SWEEP_MARGINS', 'colour', 'style', 'legend', 'plot_schedu
 
 # %% ../../nbs/viz/plots.ipynb #74e4f242
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,13 +58,37 @@ def plot_schedule(table: pd.DataFrame, title: str) -> Figure:
 
 # %% ../../nbs/viz/plots.ipynb #0cb1e102
 def plot_history(
-    steps: pd.DataFrame, epochs: pd.DataFrame, metrics: list[str], last_epoch: float | None = None
+    steps: pd.DataFrame,
+    epochs: pd.DataFrame,
+    metrics: list[str],
+    last_epoch: float | None = None,
+    *,
+    logged: Sequence[str] = (),
 ) -> Figure:
-    """Loss, learning rate and metrics over epochs."""
-    figure = new_figure(860, 260)
-    panels = figure.subplots(1, 3 if metrics else 2, sharex=True)
+    """Loss, learning rate and metrics over epochs, then a panel for each `logged` column."""
+    names = ["loss", "learning rate", *["metrics"] * bool(metrics), *logged]
+    columns = min(3, len(names))
+    rows = -(-len(names) // columns)
+    figure = new_figure(860, 80 + 180 * rows)
+    panels = [figure.add_subplot(rows, columns, 1)]
+    panels += [
+        figure.add_subplot(rows, columns, n + 1, sharex=panels[0]) for n in range(1, len(names))
+    ]
     binned = steps.groupby(np.arange(len(steps)) // max(1, len(steps) // 200)).mean()
     panels[0].plot(binned["epoch"], binned["loss"], color=colour(0), linewidth=1, label="train")
+    for axes, name in zip(panels[len(names) - len(logged) :], logged, strict=True):
+        by_step = name in steps and steps[name].notna().any()
+        table = binned if by_step else epochs
+        if name in table:
+            known = table.dropna(subset=name)
+            axes.plot(
+                known["epoch"],
+                known[name],
+                "o-"[by_step and len(known) > 1 :],
+                color=colour(3),
+                linewidth=1,
+                markersize=4,
+            )
     if "valid_loss" in epochs:
         epochs = epochs.dropna(subset="valid_loss")
         panels[0].plot(
@@ -86,7 +110,7 @@ def plot_history(
             markersize=4,
             label=plain_text(name),
         )
-    for axes, name in zip(panels, ["loss", "learning rate", "metrics"], strict=False):
+    for axes, name in zip(panels, names, strict=True):
         style(axes, "epoch", name)
         legend(axes)
     panels[0].xaxis.set_major_locator(MaxNLocator(5, integer=True))

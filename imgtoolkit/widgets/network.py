@@ -263,7 +263,7 @@ class NetworkExplorer(_Choices):
             scope=self._layers[self.opened],
             marked={self._layers[path] for path in found},
         )
-        self._layers |= self.diagram._drawn
+        self._layers |= self.diagram.drawn
         self._picture.html = self.saved_html = self.diagram.html()
         self._count.value = f"{len(found)} found" if self.search.strip() else ""
         self._up.disabled = not self.opened

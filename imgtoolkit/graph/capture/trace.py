@@ -19,7 +19,7 @@ import torch
 from torch import fx, nn
 
 from ...core.state import get_rng_state, preserve_rng
-from ..layers import IN_PLACE, Call, Pack
+from ..layers import IN_PLACE, Call, Pack, slots
 from ..structure import Argument, Constant, Node, Source, Wiring, unique_name
 
 # %% ../../../nbs/graph/capture/trace.ipynb #d5e7aa96
@@ -98,11 +98,11 @@ class _Proxy(fx.Proxy):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        self._note_type_test(sys._getframe(1))
+        self._note_type_test(sys._getframe(1))  # noqa: SLF001
         return _Proxy
 
     def __getattr__(self, name: str) -> Any:
-        self._note_type_test(sys._getframe(1))
+        self._note_type_test(sys._getframe(1))  # noqa: SLF001
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -169,7 +169,7 @@ class _Tracer(fx.Tracer):
         """Note a problem with any user function that is running."""
         if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             self.problem = "changes the gradient or autocast mode"
-        frame: FrameType | None = sys._getframe(1)
+        frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
         while frame and frame.f_code is not _trace_once.__code__:
             if not _is_library(frame):
                 habits = _habits(frame.f_code)
@@ -204,7 +204,7 @@ _INTERNAL = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
 def _snapshot(module: nn.Module) -> list[Any]:
     def mark(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return id(value), value._version
+            return id(value), value._version  # noqa: SLF001
         if isinstance(value, list | dict | set):
             return [id(item) for item in (value.values() if isinstance(value, dict) else value)]
         return id(value)
@@ -336,7 +336,7 @@ def trace(module: nn.Module, call: Node) -> tuple[Wiring, dict[str, nn.Module]]:
     train, other = (_trace_once(module, call, training) for training in (True, False))
     if len(train.nodes) != len(other.nodes):
         raise Untraceable(_MODES_DIFFER)
-    reader = _Reader(set(module._modules))
+    reader = _Reader(set(slots(module)))
     for pair in zip(train.nodes, other.nodes, strict=True):
         output = reader.sources[pair[0]] = reader.read(*pair)
     return Wiring(reader.nodes, (*range(len(call.args)), *call.kwargs), output), reader.helpers
