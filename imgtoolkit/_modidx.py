@@ -1802,6 +1802,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                  'imgtoolkit.train.lr_find.trials.trial_rates': ( 'train/lr_find/trials.html#trial_rates',
                                                                                                   'imgtoolkit/train/lr_find/trials.py')},
             'imgtoolkit.viz.colors': { 'imgtoolkit.viz.colors.ColorMap': ('viz/colors.html#colormap', 'imgtoolkit/viz/colors.py'),
+                                       'imgtoolkit.viz.colors.ColorMap.__init__': ( 'viz/colors.html#colormap.__init__',
+                                                                                    'imgtoolkit/viz/colors.py'),
                                        'imgtoolkit.viz.colors.ColorMap.__missing__': ( 'viz/colors.html#colormap.__missing__',
                                                                                        'imgtoolkit/viz/colors.py'),
                                        'imgtoolkit.viz.colors.ColorMap._repr_html_': ( 'viz/colors.html#colormap._repr_html_',

@@ -44,7 +44,7 @@ RESULT_TYPES = {
     "Step",
     "Sweep",
 }
-FORWARDS_TO_ANOTHER_LIBRARY = {"OneCyclePolicy", "pretrained_model"}
+FORWARDS_TO_ANOTHER_LIBRARY = {"ColorMap", "OneCyclePolicy", "pretrained_model"}
 # `Network.draw` is the one import upward, made when it is called.
 DEFERRED = ("graph.network", "diagram.diagram")
 

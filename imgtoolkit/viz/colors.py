@@ -8,7 +8,8 @@ __all__ = ['FAMILY_COLORS', 'SHARE_COLORS', 'ColorMap', 'hex_color', 'ink_on', '
 # %% ../../nbs/viz/colors.ipynb #bf65f2c2
 import colorsys
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
 
 from PIL import ImageColor
 
@@ -35,12 +36,20 @@ FAMILY_COLORS = {
 class ColorMap(dict[Hashable, str]):
     """Colours by key. A missing key is given one; a notebook shows the map as a legend.
 
-    It is made as a `dict` is, from CSS colours.
+    Args:
+        colors: CSS colours by key, as a dict or as pairs.
+        **named: more of them, as `dict` takes them.
 
     Example:
         >>> itk.ColorMap({"mine": "navy"})["conv"]
         '#bebada'
     """
+
+    def __init__(
+        self, colors: Mapping[Any, str] | Iterable[tuple[Any, str]] = (), /, **named: str
+    ) -> None:
+        super().__init__(colors)
+        self.update(named.items())
 
     def __missing__(self, key: Hashable) -> str:
         checksum = zlib.crc32(str(key).encode(errors="replace"))

@@ -84,7 +84,7 @@ def plot_history(
             axes.plot(
                 known["epoch"],
                 known[name],
-                "o-"[by_step and len(known) > 1 :],
+                "-" if by_step and len(known) > 1 else "o-",
                 color=colour(3),
                 linewidth=1,
                 markersize=4,
