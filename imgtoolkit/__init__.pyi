@@ -14,9 +14,11 @@ from .data.adapters.imagenet import imagenet_train_graph as imagenet_train_graph
 from .data.adapters.imagenet import imagenet_valid_graph as imagenet_valid_graph
 from .data.builtin import imagenette as imagenette
 from .data.builtin import sample_data as sample_data
+from .data.doubts import DataWarning as DataWarning
 from .data.image_data import ImageData as ImageData
 from .data.images.reading import BadImageError as BadImageError
 from .data.images.reading import read_image as read_image
+from .data.loading.loader import ImageLoader as ImageLoader
 from .data.loading.options import PipelineOptions as PipelineOptions
 from .data.loading.options import imagenet_stats as imagenet_stats
 from .data.loading.samplers import ChunkedRandomSampler as ChunkedRandomSampler
@@ -68,6 +70,7 @@ from .train.learner import Learner as Learner
 from .train.loop import DivergenceError as DivergenceError
 from .viz.colors import ColorMap as ColorMap
 from .viz.dot import DotGraph as DotGraph
+from .viz.images import ImageGrid as ImageGrid
 from .widgets.finder import lr_finder as lr_finder
 from .widgets.mistakes import mistakes as mistakes
 from .widgets.network import network_explorer as network_explorer

@@ -9,7 +9,7 @@ import torch
 from helpers import RAW, noisy_folder, numbered_folder, numbers_in, save
 
 import imgtoolkit as itk
-from imgtoolkit.data.images import cache, checks
+from imgtoolkit.data.images import checks, store
 
 
 def opened(root, folder, **options):
@@ -24,7 +24,7 @@ def pixels(data, epoch=0):
 
 def test_a_second_open_decodes_nothing_and_crops_stay_fresh(photos, tmp_path, monkeypatch):
     first = pixels(opened(photos, tmp_path))
-    monkeypatch.delattr(cache, "read_resized")
+    monkeypatch.delattr(store, "read_resized")
     monkeypatch.delattr(checks, "inspect_image")
     data = opened(photos, tmp_path)
     assert torch.equal(pixels(data), first)
@@ -86,5 +86,71 @@ def test_old_data_sets_make_way_but_other_files_stay(photos, tmp_path):
     (foreign := tmp_path / "pixels-of-mine.bin").write_bytes(bytes(100_000))
     for size in (10, 11, 12):
         opened(photos, tmp_path, size=size, cache_gb=90e-6)
-        assert 0 < sum(file.stat().st_size for file in tmp_path.glob("pixels-v1-*")) <= 90_000
+        assert 0 < sum(file.stat().st_size for file in tmp_path.glob("pixels-v2-*.bin")) <= 90_000
     assert foreign.stat().st_size == 100_000
+
+
+def decodings(monkeypatch, module, name):
+    """The list of the paths that this function is called with from now on."""
+    calls, real = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda path, *rest: calls.append(path) or real(path, *rest))
+    return calls
+
+
+def test_adding_an_image_checks_and_decodes_only_that_one(tmp_path, monkeypatch):
+    root = noisy_folder(tmp_path / "data")
+    pixels(opened(root, tmp_path / "cache"))
+    new = [str(save(root / "blue/00-new.png"))]
+    (root / "green/3.jpg").unlink()
+    checked = decodings(monkeypatch, checks, "inspect_image")
+    decoded = decodings(monkeypatch, store, "read_resized")
+    grown = pixels(opened(root, tmp_path / "cache"))
+    assert checked == decoded == new
+    assert torch.equal(grown, pixels(opened(root, tmp_path / "other")))
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_cache_cut_short_during_a_run_is_decoded_again(photos, tmp_path, share):
+    data = opened(photos, tmp_path)
+    expected, (file,) = pixels(data), tmp_path.glob("pixels*.bin")
+    size = file.stat().st_size
+    os.truncate(file, int(share * size))
+    assert torch.equal(pixels(data), expected)
+    os.truncate(file, int(share * size))
+    os.truncate(file, size)  # holes, as when another process writes past the cut
+    assert torch.equal(pixels(data), expected)
+
+
+def test_a_disk_that_fills_costs_only_time(photos, tmp_path):
+    resource = pytest.importorskip("resource")
+    expected, data = pixels(opened(photos, tmp_path / "roomy")), opened(photos, tmp_path / "full")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        found = [pixels(data), pixels(data)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert all(torch.equal(x, expected) for x in found)
+    assert not data.train.store.cache.holds(data.train.indices)
+
+
+def test_ranks_that_open_together_check_each_file_once(photos, tmp_path):
+    script = """
+import sys, time, imgtoolkit as itk
+from imgtoolkit.data.images import checks
+real, calls, open_data = checks.inspect_image, [], itk.ImageData.from_folder
+checks.inspect_image = lambda path: calls.append(time.sleep(0.01)) or real(path)
+print(flush=True), input()
+print(len(open_data(sys.argv[1], cache=sys.argv[2], size=12).frame), len(calls))
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = [sys.executable, "-c", script, photos, tmp_path]
+    ranks = [subprocess.Popen(command, **pipes) for _ in range(2)]
+    for rank in ranks:
+        rank.stdout.readline()
+    for rank in ranks:
+        os.write(rank.stdin.fileno(), b"\n")
+    assert sorted(rank.communicate()[0].split() for rank in ranks) == [
+        [b"42", b"0"],
+        [b"42", b"42"],
+    ]

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ def test_rows_name_their_files_and_labels(photos):
     for loader in (data.train, data.valid):
         for batch in loader.batches(1):
             assert loader.labels[batch.rows].tolist() == batch.y.tolist()
-            folders = [loader.paths[row].split(os.sep)[-2] for row in batch.rows]
+            folders = [Path(loader.paths[row]).parent.name for row in batch.rows]
             assert folders == [loader.classes[y] for y in batch.y]
 
 
@@ -84,7 +85,7 @@ def test_known_images_keep_their_side(tmp_path):
     (run := tmp_path / "run").mkdir()
     old.manifest.map(spreadsheet_text).assign(extra=1).to_csv(run / "split.csv", index=False)
     for path in old.frame["path"][::2]:
-        os.replace(path, f"{path}.renamed.png")  # noqa: PTH105
+        Path(path).rename(f"{path}.renamed.png")
     for i in range(16):
         save(root / f"=odd/new{i}.png", (i, 0, 0))
     for source in (run, run / "split.csv", old.manifest):

@@ -64,7 +64,7 @@ def test_labels_survive_pandas_own_writer(root, labels):
         (CLEAN.partition("\n")[2], "no header"),
         (CLEAN.replace("in/", "out/"), "and root="),
         ("path,colour,size\nin/a.jpg,red,big", "Pass label_column="),
-        (CLEAN.replace("café", "кошка").encode("cp1251"), "encoding="),
+        (CLEAN.replace("café", "ねこ、").encode("shift_jis"), "encoding="),
         (CLEAN.replace("007", "0\x0007"), "line 3, has a NUL"),
         (CLEAN.replace("007", "\0" * 41), "line 3, has a NUL"),
         (CLEAN + "\n" * 300 + "in/b.png,007\0,False", "line 305, has a NUL"),

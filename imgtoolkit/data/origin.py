@@ -10,36 +10,44 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from .loading.options import PipelineOptions
 from .loading.samplers import MultiScale
+from .settings import DataSettings
+from .sources.walking import absolute
 
 # %% ../../nbs/data/origin.ipynb #2447b22c
 ORIGIN_VERSION = 1
-_METHODS = ("from_folder", "from_csv", "from_split_files")
-_PATHS = ("root", "csv", "train", "valid", "keep_split", "cache")
+_METHODS = ("from_folder", "from_csv", "from_split_files", "sample_data")
 
 
 def _plain(value: object) -> object:
     if isinstance(value, MultiScale):
         return asdict(value)
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic | Tensor):
         return value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, range):
+        return list(value)
     raise TypeError
 
 
-def write_origin(method: str, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+def write_origin(
+    call: tuple[str, dict[str, Any]] | None, settings: DataSettings, options: PipelineOptions
+) -> dict[str, Any] | None:
     """The call as plain values, or None if an argument is a function or a DataFrame."""
-    kept = {name: value for name, value in arguments.items() if name not in ("device", "threads")}
-    for name in _PATHS:
-        path = kept.get(name)
-        if isinstance(path, str | os.PathLike) and (name, path) != ("cache", "auto"):
-            kept[name] = os.path.normpath(Path(path).expanduser().absolute())
+    if call is None:
+        return None
+    method, kept = call[0], call[1] | vars(settings) | vars(options)
+    del kept["device"], kept["threads"], kept["options"]
+    for name in ("keep_split", "cache"):
+        if isinstance(kept[name], str | os.PathLike) and (name, kept[name]) != ("cache", "auto"):
+            kept[name] = absolute(kept[name])
     try:
         plain = json.loads(json.dumps(kept, default=_plain))
     except TypeError:
@@ -61,7 +69,6 @@ def read_origin(origin: Any) -> tuple[str, dict[str, Any]]:
         if isinstance(arguments.get(name), list):
             arguments[name] = tuple(arguments[name])
     if isinstance(scales := arguments.get("multi_scale"), Mapping):
-        arguments["multi_scale"] = MultiScale(
-            **{key: tuple(v) if isinstance(v, list) else v for key, v in scales.items()}
-        )
+        pairs: dict[str, Any] = {k: tuple(v) for k, v in scales.items() if isinstance(v, list)}
+        arguments["multi_scale"] = MultiScale(**{**scales, **pairs})
     return origin["method"], arguments

@@ -26,7 +26,16 @@ def tell_epoch(loader: Any, epoch: int, epochs: int | None) -> None:
 
 
 class Chain:
-    """The batches of each loader in turn."""
+    """The batches of each loader in turn.
+
+    Args:
+        *loaders: Anything that can be looped over again and has a length.
+
+    Example:
+        >>> data = itk.sample_data(batch_size=100)
+        >>> len(itk.Chain(data.train, data.valid))
+        40
+    """
 
     def __init__(self, *loaders: Any) -> None:
         if not loaders or any(isinstance(loader, Iterator) for loader in loaders):
@@ -53,7 +62,15 @@ class Chain:
 
 
 class Map(Chain):
-    """`fn(batch)` for each batch of `loader`."""
+    """A loader whose batches have passed through a function.
+
+    Args:
+        fn: Takes a batch, such as `(x, y)`, and returns another.
+        loader: Where the batches come from.
+
+    Example:
+        >>> halved = itk.Map(lambda batch: (batch[0].half(), batch[1]), itk.sample_data().valid)
+    """
 
     def __init__(self, fn: Callable[[Any], Any], loader: Any) -> None:
         if not callable(fn):
@@ -74,7 +91,20 @@ def synthetic_loader(
     device: str | torch.device | None = None,
     seed: int = 0,
 ) -> Chain:
-    """`steps` times the same labelled noise. With a GPU it is pinned, unless put on `device`."""
+    """The same batch of labelled noise again and again, which costs nothing to load.
+
+    Args:
+        batch_size: Images in the batch.
+        image_shape: Of one image, such as (3, 128, 128).
+        steps: Batches in an epoch.
+        n_classes: Labels are drawn from this many.
+        device: Where the batch is. By default on the CPU, pinned if there is a GPU.
+        seed: Of the noise.
+
+    Example:
+        >>> len(itk.synthetic_loader(64, (3, 32, 32), steps=50))
+        50
+    """
     for name, value in [("batch_size", batch_size), ("steps", steps), ("n_classes", n_classes)]:
         check_number(name, value, 1, whole=True)
     generator = torch.Generator().manual_seed(seed)

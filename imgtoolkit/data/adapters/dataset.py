@@ -6,7 +6,7 @@
 __all__ = ['MultiScaleImageFolder']
 
 # %% ../../../nbs/data/adapters/dataset.ipynb #b2ba94c7
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -16,38 +16,48 @@ from torch.utils.data import Dataset
 from ...core.arguments import check_choice
 from ...core.files import StrPath
 from ..image_data import ImageData
-from ..images.reading import read_image
-from ..images.store import crop_to
-from ..loading.fallback import render_with_pillow
 from ..loading.plan import plan_batch
-from ..loading.rendering import erase_boxes
+from ..loading.rendering import Renderer, transformed
 from ..loading.samplers import as_height_width
+from ..settings import DataOptions, read_options, spells_out_options
 from ..sources.folders import list_folder
 
-# %% ../../../nbs/data/adapters/dataset.ipynb #04a1b6d3
+# %% ../../../nbs/data/adapters/dataset.ipynb #2d262bb9
+@spells_out_options(without=("backend", "cache", "device", "multi_scale", "progressive"))
 class MultiScaleImageFolder(Dataset[tuple[Tensor, int]]):
-    """Indexed by `(height, width, index)`, or by an index for the base `size`.
+    """Class folders as a dataset, indexed by `(height, width, index)` or by an index for `size`.
 
-    `split` picks "train" or "valid"; a folder without a split is all training unless
-    `valid_fraction` is given. Other keywords are those of `ImageData.from_folder`.
+    Args:
+        root: The folder, laid out as for `ImageData.from_folder`.
+        split: "train" or "valid".
+        valid_fraction: The share of each class that is held out if the folder has no split.
+            Without it, all images train.
+
+    Example:
+        >>> images = itk.MultiScaleImageFolder(itk.sample_data().root, size=32)
+        >>> images[24, 48, 0][0].shape
+        torch.Size([3, 24, 48])
     """
 
-    def __init__(self, root: StrPath, *, split: str = "train", **options: Any) -> None:
+    def __init__(
+        self, root: StrPath, *, split: str = "train", **keywords: Unpack[DataOptions]
+    ) -> None:
         check_choice("split", split, ("train", "valid"))
-        listing = list_folder(root)
-        if listing.entries[0].split is None:
-            options.setdefault("valid_fraction", 0)
-        data = ImageData(listing, backend="torch", cache=False, device="cpu", **options)
-        if data.options.multi_scale or data.options.progressive is not None:
+        settings, options = read_options(keywords)
+        if options.multi_scale or options.progressive is not None:
             raise ValueError(
                 "Here the sampler chooses the sizes. Drop multi_scale and progressive."
             )
-        rows = data.frame[data.frame["split"] == split]
+        listing = list_folder(root, classes=settings.classes)
+        if None in listing.splits and settings.valid_fraction is None:
+            keywords["valid_fraction"] = 0
+        keywords.update({"backend": "torch", "cache": False, "device": "cpu"})
+        data = ImageData(listing, **keywords)
         self.classes, self.options, self.training = data.classes, data.options, split == "train"
-        ids = {name: i for i, name in enumerate(self.classes)}
-        self.samples = [
-            (path, ids[label]) for path, label in zip(rows["path"], rows["label"], strict=True)
-        ]
+        loader = data.train if self.training else data.valid
+        self.samples = list(zip(loader.paths, loader.labels.tolist(), strict=True))
+        self._renderer = Renderer(loader.store, self.options, "torch", 1, data.device, None)
+        self._indices = loader.indices
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -56,12 +66,14 @@ class MultiScaleImageFolder(Dataset[tuple[Tensor, int]]):
         height, width, index = (
             key if isinstance(key, tuple | list) else (*as_height_width(self.options.size), key)
         )
-        path, label = self.samples[index]
-        pixels = read_image(path)
-        shape = np.array([pixels.shape[:2]])
-        rng = np.random.default_rng(int(torch.randint(2**62, ()))) if self.training else None
-        plan = plan_batch(shape, (height, width), self.options, rng)
-        x = render_with_pillow([crop_to(pixels, plan.draws["box"][0])], plan, self.options)
-        if "erase" in plan.draws:
-            erase_boxes(x, plan.draws["erase"], self.options.layout)
-        return x[0], label
+        indices, seed = (
+            self._indices[[index]],
+            int(torch.randint(2**62, ())) if self.training else 0,
+        )
+        rng = np.random.default_rng(seed) if self.training else None
+        plan = plan_batch(self._renderer.store.shapes[indices], (height, width), self.options, rng)
+        x, _, errors = self._renderer.render(indices, plan)
+        if x is None:
+            raise errors[0]
+        x = transformed(x, self.options, [seed]) if self.training else x
+        return x[0], self.samples[index][1]

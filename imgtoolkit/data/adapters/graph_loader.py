@@ -21,7 +21,7 @@ from ..loading.samplers import EpochCounter
 
 # %% ../../../nbs/data/adapters/graph_loader.ipynb #d867cd1b
 def _find_reader(pipeline: Pipeline) -> Any:
-    nodes, seen = list(pipeline._graph_out), set()
+    nodes, seen = list(pipeline._graph_out), set()  # noqa: SLF001
     while nodes:
         operator = getattr(nodes.pop(), "source", None)
         if operator is not None and id(operator) not in seen:
@@ -37,9 +37,9 @@ def _find_reader(pipeline: Pipeline) -> Any:
 def _prepare_reader(pipeline: Pipeline, seed: int) -> bool:
     """Returns whether the reader shuffles."""
     reader = _find_reader(pipeline)
-    arguments = dict(reader._op._init_args, pad_last_batch=False)
+    arguments = dict(reader._op._init_args, pad_last_batch=False)  # noqa: SLF001
     shuffles = bool(arguments.get("random_shuffle") or arguments.get("shuffle_after_epoch"))
-    if shuffles and "shuffle_after_epoch_seed" in reader._op.schema.GetArgumentNames():
+    if shuffles and "shuffle_after_epoch_seed" in reader._op.schema.GetArgumentNames():  # noqa: SLF001
         arguments |= {
             "shuffle_after_epoch": True,
             "shuffle_after_epoch_seed": seed,
@@ -50,18 +50,32 @@ def _prepare_reader(pipeline: Pipeline, seed: int) -> bool:
         arguments["seed"] = seed
     if "num_shards" not in arguments:
         arguments["shard_id"], arguments["num_shards"] = world()
-    spec = type(reader._op)(device=reader._op.device, **arguments).spec.copy()
+    spec = type(reader._op)(device=reader._op.device, **arguments).spec.copy()  # noqa: SLF001
     spec.AddArg("preserve_name", True)
     for output in reader.outputs:
         spec.AddOutput(output.name, output.device)
-    reader._spec = spec
+    reader._spec = spec  # noqa: SLF001
     return shuffles
 
 # %% ../../../nbs/data/adapters/graph_loader.ipynb #d6a7aec3
 class DALIDataLoader(EpochCounter):
-    """Batches from `graph`, a function that defines DALI operators or a `@pipeline_def`.
+    """Exact epochs from your own DALI graph.
 
     Each output becomes a tensor on `device`; a column of integer labels becomes int64 N.
+
+    Args:
+        graph: A function that defines DALI operators, or a `@pipeline_def`. Its reader must be
+            named "Reader".
+        batch_size: Samples in a batch.
+        drop_last: Whether the last, short batch is dropped.
+        num_threads: DALI's CPU threads.
+        device: Where batches are made. By default this process's GPU, else the CPU.
+        seed: Of the order and the random operators.
+
+    Example:
+        >>> graph = itk.imagenet_valid_graph(itk.sample_data().root, 24)
+        >>> len(itk.DALIDataLoader(graph, 100))
+        8
     """
 
     def __init__(

@@ -9,46 +9,55 @@ __all__ = ['Graph', 'imagenet_train_graph', 'imagenet_valid_graph']
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from nvidia.dali import Pipeline, fn, types
 from PIL import Image
 
 from ...core.arguments import check_choice, check_number
 from ...core.files import StrPath, atomic_write, cache_dir
-from ..image_data import readable_pictures
-from ..images.checks import Picture, digest
+from ..images.checks import CheckedImages, digest
+from ..images.colors import ValueRange
+from ..images.ranges import settle_value_range
 from ..images.reading import read_image
 from ..loading.options import PipelineOptions, imagenet_stats
-from ..sources.folders import list_folder, split_folders
-from ..sources.listing import sorted_classes
+from ..parts import check_listing, class_names_in
+from ..sources.folders import list_folder
+from ..sources.layouts import holds_classes, role_of
+from ..sources.walking import Folder
 
 Graph = Callable[[], tuple[Any, Any]]
 
 # %% ../../../nbs/data/adapters/imagenet.ipynb #1c7ddbc2
-def _path_for_dali(picture: Picture) -> str:
-    if picture.suits_dali:
-        return picture.path
-    copy = cache_dir() / "converted-v1" / f"{digest([picture.path, picture.stamp])}.png"
+def _path_for_dali(images: CheckedImages, row: int, value_range: ValueRange | None) -> str:
+    path, facts = images.paths[row], images.facts[row]
+    if facts["suits_dali"] and not facts["has_profile"] and not (facts["deep"] and value_range):
+        return path
+    copy = cache_dir() / "converted-v2" / f"{digest([path, int(facts['stamp']), value_range])}.png"
     if not copy.exists():
         copy.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(copy) as draft:
-            Image.fromarray(read_image(picture.path)).save(draft, "PNG")
+            Image.fromarray(read_image(path, value_range=value_range)).save(draft, "PNG")
     return str(copy)
 
 
 def _reader_arguments(data_dir: StrPath, split: str) -> dict[str, Any]:
-    listing = list_folder(data_dir)
-    pictures, _ = readable_pictures(listing, cache_dir(), PipelineOptions().threads, "skip")
-    entries = [entry for entry in listing.entries if entry.path in pictures]
-    ids = {name: i for i, name in enumerate(sorted_classes(entry.labels[0] for entry in entries))}
-    if split == "valid" and entries[0].split is None and "train" in split_folders(listing.root):
+    found = list_folder(data_dir)
+    training_folders = (f for f in Folder(found.root).filled if role_of(f) == "train")
+    if split == "valid" and None in found.splits and any(map(holds_classes, training_folders)):
         raise ValueError(
-            f"{listing.root} has a train folder but no val folder. "
+            f"{found.root} has a train folder but no val folder. "
             "Add one, or use ImageData.from_folder."
         )
-    chosen = [entry for entry in entries if entry.split in (split, None)]
+    found = found.where(side != "test" for side in found.splits)
+    listing, images = check_listing(found, cache_dir(), PipelineOptions().threads, "skip")
+    training = np.flatnonzero([side != "valid" for side in listing.splits])
+    value_range = settle_value_range(images.facts, training, None, listing.remarks)
+    listing.remarks.announce()
+    ids = {name: i for i, name in enumerate(class_names_in(listing))}
+    rows = [row for row, side in enumerate(listing.splits) if side in (split, None)]
     return {
-        "files": [_path_for_dali(pictures[entry.path]) for entry in chosen],
-        "labels": [ids[entry.labels[0]] for entry in chosen],
+        "files": [_path_for_dali(images, row, value_range) for row in rows],
+        "labels": [ids[listing.labels[row][0]] for row in rows],
         "name": "Reader",
     }
 
@@ -70,7 +79,17 @@ def imagenet_train_graph(
     random_aspect_ratio: Sequence[float] = (3 / 4, 4 / 3),
     random_area: Sequence[float] = (0.35, 1.0),
 ) -> Graph:
-    """Shuffle, random-area crop, resize, flip and normalise."""
+    """A graph for `DALIDataLoader` that shuffles, crops, resizes, flips and normalises.
+
+    Args:
+        data_dir: Class folders, or a folder with `train` and `val` folders of them.
+        size: The side of the batches' images.
+        random_aspect_ratio: The range of a crop's width over its height.
+        random_area: The range of the share of an image that a crop shows.
+
+    Example:
+        >>> train = itk.DALIDataLoader(itk.imagenet_train_graph(itk.sample_data().root, 24), 64)
+    """
     check_number("size", size, 1, whole=True)
     aspect, area = (
         [float(value) for value in random_aspect_ratio],
@@ -91,7 +110,17 @@ def imagenet_train_graph(
 def imagenet_valid_graph(
     data_dir: StrPath, size: int, val_xtra_size: int = 0, mirror: int = 0
 ) -> Graph:
-    """Resize, centre crop and normalise, in order. `mirror=1` flips every picture."""
+    """A graph for `DALIDataLoader` that resizes, crops the centre and normalises, in order.
+
+    Args:
+        data_dir: Class folders, or a folder with `train` and `val` folders of them.
+        size: The side of the batches' images.
+        val_xtra_size: The shorter side is resized to `size` plus this before the crop.
+        mirror: 1 flips every image.
+
+    Example:
+        >>> valid = itk.DALIDataLoader(itk.imagenet_valid_graph(itk.sample_data().root, 24, 4), 64)
+    """
     check_number("size", size, 1, whole=True)
     check_number("val_xtra_size", val_xtra_size, 0, whole=True)
     check_choice("mirror", mirror, (0, 1))

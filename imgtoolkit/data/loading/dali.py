@@ -21,9 +21,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from ..images.resizing import QUICK_FILTERS, Pixels, resize_all
+from ..images.resizing import QUICK_FILTERS, Array, Pixels, resize_all
 from .options import PipelineOptions
-from .plan import POLICY_ROUNDS, POLICY_STRENGTHS, Array, BatchPlan
+from .plan import POLICY_ROUNDS, POLICY_STRENGTHS, BatchPlan
 
 # %% ../../../nbs/data/loading/dali.ipynb #83af3f7a
 _FILTERS = {
@@ -161,7 +161,7 @@ def to_torch(batch: Any) -> Tensor:
 
 
 def as_bitmap_file(pixels: Pixels) -> Array:
-    """Pixels as file bytes that DALI decodes at no cost, for pictures that only Pillow reads."""
+    """Pixels as file bytes that DALI decodes at no cost, for images that only Pillow reads."""
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "BMP")
     return np.frombuffer(file.getvalue(), np.uint8)

@@ -34,7 +34,7 @@ def _transform(crop: Pixels, position: int, plan: BatchPlan, options: PipelineOp
 def render_with_pillow(
     crops: Sequence[Pixels], plan: BatchPlan, options: PipelineOptions, pool: Executor | None = None
 ) -> Tensor:
-    """Resize, augment and normalise cropped pictures into one CPU tensor."""
+    """Resize, augment and normalise cropped images into one CPU tensor."""
     images = (pool.map if pool else map)(
         lambda i: _transform(crops[i], i, plan, options), range(len(crops))
     )

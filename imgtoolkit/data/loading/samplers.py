@@ -35,7 +35,17 @@ def as_height_width(size: Size, name: str = "size") -> tuple[int, int]:
 
 
 def make_divisible(value: float, divisor: int = 32, min_value: int | None = None) -> int:
-    """The nearest multiple of `divisor`, but never more than 10% below `value`."""
+    """The nearest multiple of `divisor`, but never more than 10% below `value`.
+
+    Args:
+        value: A size or a width.
+        divisor: What the result divides by.
+        min_value: The smallest result. By default `divisor`.
+
+    Example:
+        >>> itk.make_divisible(100)
+        96
+    """
     rounded = max(min_value or divisor, int(value / divisor + 0.5) * divisor)
     return rounded + divisor if rounded < 0.9 * value else rounded
 
@@ -61,7 +71,16 @@ def cut(samples: Indices, steps: Sequence[tuple[T, int]]) -> list[tuple[T, Indic
 # %% ../../../nbs/data/loading/samplers.ipynb #b2187a59
 @dataclass(frozen=True)
 class MultiScale:
-    """`n_scales` sizes, evenly spaced from `min_size` to `max_size`, in multiples of 32."""
+    """Evenly spaced training sizes, in multiples of 32, for the option `multi_scale`.
+
+    Args:
+        min_size, max_size: The ends of the range, each a side or (height, width).
+        n_scales: How many sizes.
+
+    Example:
+        >>> itk.MultiScale(64, 128, n_scales=3).sizes(96)
+        [(64, 64), (96, 96), (128, 128)]
+    """
 
     min_size: Size
     max_size: Size
@@ -125,7 +144,20 @@ class EpochCounter:
 class MultiScaleSampler(EpochCounter):
     """A `batch_sampler` of `(height, width, index)` lists; all ranks share each step's size.
 
-    With `training=False` it keeps the order and the base size, and does not pad.
+    Args:
+        n_samples: The length of the dataset.
+        base_size, base_batch_size: A size and its batch size. Other sizes get the batch size that
+            holds as many pixels.
+        min_size, max_size: The ends of the range. By default half and 1.5 times `base_size`.
+        n_scales: How many sizes.
+        seed: Of the order and the sizes.
+        rank, world_size: This process among all. By default from `torch.distributed`.
+        training: False keeps the order and the base size, and does not pad.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> images = itk.MultiScaleImageFolder(itk.sample_data().root)
+        >>> loader = DataLoader(images, batch_sampler=itk.MultiScaleSampler(len(images), 64, 32))
     """
 
     def __init__(
@@ -183,7 +215,17 @@ class MultiScaleSampler(EpochCounter):
 
 # %% ../../../nbs/data/loading/samplers.ipynb #184f938e
 class ChunkedRandomSampler:
-    """Each loop yields the next `chunk_size` indices of a running permutation."""
+    """A sampler whose every loop yields the next indices of a running permutation.
+
+    Args:
+        data_source: The dataset, of which only the length is used.
+        chunk_size: Indices in a loop.
+        seed: Of the permutations.
+
+    Example:
+        >>> len(list(itk.ChunkedRandomSampler(range(1000), chunk_size=100)))
+        100
+    """
 
     def __init__(self, data_source: Sized, chunk_size: int, *, seed: int = 0) -> None:
         self.n_samples, self.chunk_size, self.seed = len(data_source), chunk_size, seed
