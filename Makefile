@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: lab test lint export check-export
 
 lab: .venv/.user
-	$(BIN)/jupyter lab nbs/index.ipynb $(ARGS)
+	$(BIN)/imgtoolkit lab --open nbs/index.ipynb $(ARGS)
 
 # One thread per process: the notebooks and the tests each run two at a time.
 test: lint check-export

@@ -1,4 +1,6 @@
 # The public names. Each is kept in every later release, and loaded when it is first used.
+from .analysis.mistakes import Mistakes as Mistakes
+from .core.formats import CheckpointError as CheckpointError
 from .core.params import group_by_key as group_by_key
 from .core.params import params_with_parents as params_with_parents
 from .core.params import split_params as split_params
@@ -25,12 +27,20 @@ from .data.loading.samplers import ChunkedRandomSampler as ChunkedRandomSampler
 from .data.loading.samplers import MultiScale as MultiScale
 from .data.loading.samplers import MultiScaleSampler as MultiScaleSampler
 from .data.loading.samplers import make_divisible as make_divisible
+from .deploy.classifier import Classifier as Classifier
 from .deploy.classifier import load_classifier as load_classifier
 from .diagram.diagram import Diagram as Diagram
 from .diagram.diagram import draw as draw
 from .engine.metrics import smoothed_acc as smoothed_acc
+from .engine.predictions import Predictions as Predictions
+from .engine.step import Step as Step
 from .experiments.compare import compare as compare
+from .experiments.comparison import Comparison as Comparison
+from .experiments.recipes import Recipe as Recipe
 from .experiments.recipes import fast_recipe as fast_recipe
+from .experiments.run import Run as Run
+from .experiments.run_table import RunTable as RunTable
+from .experiments.run_table import list_runs as list_runs
 from .graph.builder import Graph as Graph
 from .graph.network import explode as explode
 from .graph.network import to_network as to_network
@@ -53,8 +63,9 @@ from .models.xresnet import xresnet18 as xresnet18
 from .models.xresnet import xresnet34 as xresnet34
 from .models.xresnet import xresnet50 as xresnet50
 from .optim.muon import Muon as Muon
-from .optim.optimizers import OneCyclePolicy as OneCyclePolicy
-from .optim.optimizers import Ranger as Ranger
+from .optim.one_cycle_policy import OneCyclePolicy as OneCyclePolicy
+from .optim.plans import Position as Position
+from .optim.ranger import Ranger as Ranger
 from .optim.schedules import Schedule as Schedule
 from .optim.schedules import constant as constant
 from .optim.schedules import cosine as cosine
@@ -63,11 +74,14 @@ from .optim.schedules import join_schedules as join_schedules
 from .optim.schedules import one_cycle as one_cycle
 from .optim.schedules import piecewise_linear as piecewise_linear
 from .optim.schedules import warm_up as warm_up
-from .runs.folder import CheckpointError as CheckpointError
+from .runs.fits import FitRecord as FitRecord
+from .runs.history import History as History
+from .runs.record import RunRecord as RunRecord
 from .train.callbacks.base import Callback as Callback
-from .train.callbacks.base import EarlyStopping as EarlyStopping
+from .train.callbacks.stopping import EarlyStopping as EarlyStopping
 from .train.learner import Learner as Learner
 from .train.loop import DivergenceError as DivergenceError
+from .train.lr_find.sweep import Sweep as Sweep
 from .viz.colors import ColorMap as ColorMap
 from .viz.dot import DotGraph as DotGraph
 from .viz.images import ImageGrid as ImageGrid

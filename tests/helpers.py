@@ -1,5 +1,6 @@
 """Small data sets, models and processes that several test files use."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,11 @@ from torch import nn
 import imgtoolkit as itk
 
 TESTS = Path(__file__).parent
+# For a script that imports these helpers. It runs on the CPU, where results are exact.
+SCRIPT_ENV = {
+    "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]),
+    "CUDA_VISIBLE_DEVICES": "",
+}
 RAW = {"mean": (0, 0, 0), "std": (1, 1, 1)}
 
 
@@ -76,7 +82,7 @@ def point_learner(data=None, *, seed=0, **options):
     model = nn.Sequential(
         nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 3)
     )
-    options = {"progress": False, "precision": "fp32"} | options
+    options = {"progress": False, "precision": "fp32", "device": "cpu"} | options
     return itk.Learner(model, data or (points(), points(41)), seed=seed, **options)
 
 

@@ -7,7 +7,7 @@ import socket
 import pandas as pd
 import pytest
 import torch
-from helpers import TESTS, python, same_weights, tiny_cnn
+from helpers import SCRIPT_ENV, TESTS, python, same_weights, tiny_cnn
 
 import imgtoolkit as itk
 
@@ -16,7 +16,7 @@ def torchrun(*arguments, status=0):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    env = {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    env = SCRIPT_ENV | {"GLOO_SOCKET_IFNAME": "lo"}
     return python(
         "-m", "torch.distributed.run", *launch, *arguments, status=status, env=os.environ | env
     )

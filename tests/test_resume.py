@@ -1,4 +1,4 @@
-"""A broken run ends on the weights of an unbroken one, bit for bit."""
+"""A broken run ends on the weights of an unbroken one, bit for bit. All run on the CPU."""
 
 import os
 import shutil
@@ -7,18 +7,16 @@ import signal
 import pandas as pd
 import pytest
 import torch
-from helpers import TESTS, After, point_learner, points, python, same_weights, tiny_cnn
+from helpers import SCRIPT_ENV, TESTS, After, point_learner, points, python, same_weights, tiny_cnn
 from programs.train import train
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import imgtoolkit as itk
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="exact only on a CPU")
-
 
 def run_script(*arguments, status):
-    env = os.environ | {"PYTHONPATH": str(TESTS)}
+    env = os.environ | SCRIPT_ENV
     return python(TESTS / "programs/train.py", *arguments, status=status, env=env)
 
 
@@ -94,7 +92,7 @@ def test_any_loader_optimiser_and_scheduler_resume(tmp_path, kind, optimizer, sc
 
 def test_resuming_something_else_says_what_differs(photos, tmp_path):
     def fit(model=None, folder=photos, schedule=0.01):
-        data = itk.ImageData.from_folder(folder, size=8)
+        data = itk.ImageData.from_folder(folder, size=8, device="cpu")
         learn = itk.Learner(model or tiny_cnn(), data, run_dir=tmp_path / "run", progress=False)
         return learn.fit(2, schedule, resume=True, callbacks=[After(1)])
 

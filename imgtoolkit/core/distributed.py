@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['T', 'World', 'in_process_group', 'world', 'default_device', 'resolve_device', 'join_process_group', 'gather',
-           'sum_over_ranks']
+           'sum_over_ranks', 'on_any_rank', 'share_from_first_rank', 'on_first_rank']
 
 # %% ../../nbs/core/distributed.ipynb #554acd24
 import atexit
 import os
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -89,3 +90,33 @@ def sum_over_ranks(values: torch.Tensor, device: torch.device) -> torch.Tensor:
         values = values.to(device, copy=True)
         dist.all_reduce(values)
     return values.cpu()
+
+
+def on_any_rank(device: torch.device, *wishes: bool) -> list[bool]:
+    """For each wish, whether any process has it. All processes must call it."""
+    if not in_process_group():
+        return list(wishes)
+    return [count > 0 for count in sum_over_ranks(torch.tensor(wishes).int(), device).tolist()]
+
+
+def share_from_first_rank(tensors: Iterable[torch.Tensor]) -> None:
+    """Overwrite `tensors` with those of rank 0. All processes must call it."""
+    if in_process_group():
+        for tensor in tensors:
+            dist.broadcast(tensor.detach(), 0)
+
+# %% ../../nbs/core/distributed.ipynb #ec2fea9d
+def on_first_rank(job: Callable[[], T]) -> T:
+    """Run `job` on rank 0, and return its result, or raise its error, on every rank."""
+    outcome: Any = None
+    if not in_process_group() or world().rank == 0:
+        try:
+            outcome = job()
+        except Exception as error:
+            gather(error)
+            raise
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, Exception):
+        raise outcome
+    result: T = outcome
+    return result

@@ -11,7 +11,17 @@ from collections.abc import Callable
 
 # %% ../../nbs/core/timing.ipynb #8b325ce5
 class Timer:
-    """Call it to end a lap and get its seconds. `times` has every lap, `total_time` the counted."""
+    """Call it to end a lap and get its seconds.
+
+    `times` has every lap, and `total_time` the sum of those that count.
+
+    Args:
+        synch: Called before the clock is read, such as `torch.cuda.synchronize`.
+
+    Example:
+        >>> timer = itk.Timer()
+        >>> seconds = timer(include_in_total=False)
+    """
 
     def __init__(self, synch: Callable[[], object] | None = None) -> None:
         self._synch, self.total_time = synch, 0.0

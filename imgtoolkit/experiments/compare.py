@@ -11,6 +11,8 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -21,60 +23,72 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core.arguments import check_choice, check_number
 from ..core.files import StrPath
 from ..core.notebook import progress_bar
-from ..core.state import preserve_rng, seed_everything
+from ..core.state import cpu_copy, preserve_rng, seed_everything
 from ..data.images.checks import digest
-from ..diagram.diagram import draw
+from ..diagram.diagram import Diagram, draw
 from .comparison import Comparison
-from ..optim.driver import ScheduleChoice
-from ..runs.run import Keeper
+from .run import Run
+from ..optim.plans import ScheduleChoice
+from ..train.callbacks.base import Callback, LearnerView
 from ..train.learner import Learner
 from ..train.loop import DivergenceError
+from ..train.resuming import ResumeError
 
-# %% ../../nbs/experiments/compare.ipynb #d00a5c6f
-def _make(
-    name: str,
-    factory: Callable[..., Learner],
-    seed: int,
-    folder: Path | None,
-    used: WeakIdKeyDictionary,
-) -> Learner:
+# %% ../../nbs/experiments/compare.ipynb #21f1e33c
+def _make(name: str, factory: Callable[..., Learner], seed: int, folder: Path | None) -> Learner:
     if not callable(factory):
         raise TypeError(
             f"The variant {name!r} must be a function that makes a Learner, such as lambda: "
             "Learner(...)."
         )
-    seed_everything(seed)
     needs_seed = any(
         p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         for p in inspect.signature(factory).parameters.values()
     )
+    seed_everything(seed)
     learn = factory(seed) if needs_seed else factory()
     if not isinstance(learn, Learner):
         raise TypeError(
             f"The variant {name!r} made a {type(learn).__name__}. It must return a Learner."
-        )
-    trainable = [p for p in learn.model.parameters() if p.requires_grad]
-    if any(p in used for p in trainable):
-        raise ValueError(
-            f"The variant {name!r} reuses weights that another run has trained. "
-            "Build or deepcopy the model inside its function."
         )
     if learn.run_dir is not None:
         raise ValueError(
             f"The variant {name!r} has a run_dir, which its seeds would share. "
             "Pass folder= to compare instead."
         )
-    used.update(dict.fromkeys(trainable))
-    learn.seed, learn._seed_was_given = seed, True
+    learn.seed, learn.note = seed, learn.note or f"{name}, seed {seed}"
     if folder is not None:
-        learn._keeper = Keeper(
-            folder
-            / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}-{digest(name)[:6]}"
-            / f"seed-{seed}"
-        )
+        own = f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}-{digest(name)[:6]}"
+        learn.run_dir = folder / own / f"seed-{seed}"
     return learn
 
-# %% ../../nbs/experiments/compare.ipynb #1b9e0223
+
+def _trained(make: Callable[[], Learner], weights: dict[str, Any] | None) -> Learner:
+    """A run's Learner again: from its folder, or else with just the weights that were scored."""
+    with preserve_rng():
+        learn = make()
+    learn.reopen() if weights is None else learn.model.load_state_dict(weights)
+    return learn
+
+
+@dataclass
+class _Bar(Callback):
+    """Moves the comparison's bar through one run, and says where that is."""
+
+    bar: Any
+    title: str
+    done: int
+
+    def after_step(self, learn: LearnerView) -> None:
+        at = learn.position
+        text = f"{self.title}, epoch {min(at.epoch + 1, at.epochs)}/{at.epochs}"
+        is_new = text != self.bar.desc
+        self.bar.set_description_str(text, refresh=is_new)
+        self.bar.update(self.done + at.progress - self.bar.n)
+
+    before_fit = after_step
+
+# %% ../../nbs/experiments/compare.ipynb #69b25d0e
 def _seed_list(seeds: int | Sequence[int]) -> list[int]:
     listed = list(range(seeds)) if isinstance(seeds, int) else list(seeds)
     for seed in listed:
@@ -84,6 +98,85 @@ def _seed_list(seeds: int | Sequence[int]) -> list[int]:
     return [int(seed) for seed in listed]
 
 
+@dataclass
+class _Study:
+    """The variants, and the runs of them that have been made so far."""
+
+    variants: Mapping[str, Callable[..., Learner]]
+    epochs: int
+    schedules: Mapping[str, ScheduleChoice]
+    folder: Path | None
+    metric: str | None
+    mode: str | None = None
+    runs: dict[tuple[str, int], Run] = field(default_factory=dict)
+    diagrams: dict[str, Diagram] = field(default_factory=dict)
+    costs: dict[str, dict[str, int]] = field(default_factory=dict)
+    used: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+
+    def _train(self, name: str, seed: int, bar: _Bar) -> Run:
+        make = partial(_make, str(name), self.variants[name], seed, self.folder)
+        learn = make()
+        trainable = [p for p in learn.model.parameters() if p.requires_grad]
+        if any(p in self.used for p in trainable):
+            raise ValueError(
+                f"The variant {name!r} reuses weights that another run has trained. "
+                "Build or deepcopy the model inside its function."
+            )
+        self.used.update(dict.fromkeys(trainable))
+        try:
+            history = learn.fit(self.epochs, self.schedules[name], resume="strict", progress=bar)
+        except DivergenceError as error:
+            warnings.warn(f"{name}, seed {seed}, diverged. {error}", stacklevel=4)
+        except ResumeError as error:
+            found = "\n- ".join(error.lines)
+            raise ValueError(
+                f"The variant {name!r} differs from its saved run in {learn.run_dir}:\n- {found}\n"
+                "Change that back, give the variant another name, or choose another folder."
+            ) from None
+        else:
+            last = history.epoch_rows[-1]
+            fallback = "valid_loss" if "valid_loss" in last else "train_loss"
+            self.metric = self.metric or [*history.metrics, fallback][0]
+            check_choice("metric", self.metric, last)
+            self.mode = self.mode or (
+                learn.metric_mode if [self.metric] == history.metrics[:1] else None
+            )
+        if name not in self.diagrams:
+            self.diagrams[name] = diagram = draw(learn.model, learn.example(1))
+            parameters = sum(p.numel() for p in learn.model.parameters())
+            self.costs[name] = {
+                "parameters": parameters,
+                "flops": int(diagram.frame["flops"].sum()),
+            }
+        with learn.evaluating():
+            weights = None if self.folder else cpu_copy(learn.model.state_dict())
+        return Run.of(learn.run, partial(_trained, make, weights))
+
+    def compare(self, seeds: int | Sequence[int]) -> Comparison:
+        """The comparison over `seeds`, training the runs that are not there yet."""
+        wanted = [(name, seed) for seed, name in product(_seed_list(seeds), self.variants)]
+        missing = [key for key in wanted if key not in self.runs]
+        with preserve_rng(), progress_bar("Comparing", len(missing), "run", delay=0) as bar:
+            bar.bar_format = "{percentage:3.0f}%|{bar:10}| {desc} [{elapsed}<{remaining}]"
+            for done, (name, seed) in enumerate(missing):
+                title = f"run {done + 1}/{len(missing)}: {name}, seed {seed}"
+                self.runs[name, seed] = self._train(name, seed, _Bar(bar, title, done))
+                bar.update(done + 1 - bar.n)
+        rows, curves = [], []
+        for name, seed in wanted:
+            run, label = self.runs[name, seed], {"variant": name, "seed": seed}
+            last: dict[str, Any] = {"seconds": math.nan}
+            if run.status == "finished":
+                last = run.history.epoch_rows[-1] | {"seconds": run.history.frame["seconds"].sum()}
+                curves += [label | row for row in run.history.epoch_rows]
+            rows.append(label | last | self.costs[name])
+        if not curves or self.metric is None:
+            raise DivergenceError("Every run diverged. Try a lower learning rate.")
+        runs = {key: self.runs[key] for key in wanted}
+        tables = pd.DataFrame(rows), pd.DataFrame(curves)
+        return Comparison(*tables, self.metric, self.diagrams, self.mode, runs, self.compare)
+
+# %% ../../nbs/experiments/compare.ipynb #8ab6187d
 def compare(
     variants: Mapping[str, Callable[..., Learner]],
     epochs: int,
@@ -93,42 +186,27 @@ def compare(
     folder: StrPath | None = None,
     metric: str | None = None,
 ) -> Comparison:
-    """Train `{name: function that makes a Learner}`; the first variant is the baseline.
+    """Train variants over several seeds, and say whether they differ by more than noise.
 
-    `schedule` may be a dict with one per variant. `metric` defaults to the leading one.
+    Args:
+        variants: `{name: function that makes a Learner with a new model}`. The first is the
+            baseline. A function with a required argument is given the seed.
+        epochs: The length of each run.
+        schedule: As for `fit`; or a dict with one for each variant.
+        seeds: How many, or which. Runs with the same seed see the same batches.
+        folder: Keeps each run, so that calling again trains only what is missing.
+        metric: The column of the history to compare. By default the leading metric.
+
+    Example:
+        >>> def variant(act_cls):
+        ...     return lambda: itk.Learner(itk.XResNet(1, [1], c_out=3, act_cls=act_cls), data)
+        >>> result = itk.compare({"ReLU": variant(nn.ReLU), "Mish": variant(itk.Mish)}, 1, 3e-3)
+        >>> result = result.with_seeds(4)
     """
-    seed_list, root = _seed_list(seeds), None if folder is None else Path(folder)
     schedules = schedule if isinstance(schedule, Mapping) else dict.fromkeys(variants, schedule)
     if not variants or set(schedules) != set(variants):
         raise ValueError(
             f"Give one or more variants, and one schedule for all or for each of {list(variants)}."
         )
-    runs, curves, diagrams, used = [], [], {}, WeakIdKeyDictionary()
-    with preserve_rng(), progress_bar("Comparing", len(variants) * len(seed_list), "run") as bar:
-        for seed, (name, factory) in product(seed_list, variants.items()):
-            learn, label = (
-                _make(str(name), factory, seed, root, used),
-                {"variant": name, "seed": seed},
-            )
-            try:
-                history = learn.fit(epochs, schedules[name], resume=True, progress=False)
-            except DivergenceError as error:
-                warnings.warn(f"{name}, seed {seed}, diverged. {error}", stacklevel=2)
-                last: dict[str, Any] = {"seconds": math.nan}
-            else:
-                last = history.epoch_rows[-1] | {"seconds": history.frame["seconds"].sum()}
-                metric = (
-                    metric
-                    or [*history.metrics, "valid_loss" if "valid_loss" in last else "train_loss"][0]
-                )
-                check_choice("metric", metric, last)
-                curves += [label | row for row in history.epoch_rows]
-            runs.append(
-                label | last | {"parameters": sum(p.numel() for p in learn.model.parameters())}
-            )
-            if name not in diagrams:
-                diagrams[name] = draw(learn.model, learn._example())
-            bar.update()
-    if not curves or metric is None:
-        raise DivergenceError("Every run diverged. Try a lower learning rate.")
-    return Comparison(pd.DataFrame(runs), pd.DataFrame(curves), metric, diagrams)
+    root = None if folder is None else Path(folder).expanduser().absolute()
+    return _Study(dict(variants), epochs, schedules, root, metric).compare(seeds)

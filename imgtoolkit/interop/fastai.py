@@ -47,7 +47,14 @@ class _FastaiLoader:
 
 
 def fastai_dataloaders(data: ImageData | tuple[Any, Any]) -> Any:
-    """fastai `DataLoaders` over an `ImageData` or a loader pair. Give fastai a `loss_func`."""
+    """fastai `DataLoaders` over an `ImageData` or a loader pair. Give fastai a `loss_func`.
+
+    Args:
+        data: An `ImageData`, or a `(train, valid)` pair of loaders.
+
+    Example:
+        >>> loaders = itk.fastai_dataloaders(itk.sample_data())
+    """
     from fastai.data.core import DataLoaders
 
     train, valid = map(
@@ -60,7 +67,14 @@ def fastai_dataloaders(data: ImageData | tuple[Any, Any]) -> Any:
 
 # %% ../../nbs/interop/fastai.ipynb #be70b50b
 def fastai_callback(schedule: Curve | float) -> Any:
-    """A fastai callback that follows `schedule`: `learn.fit(5, cbs=fastai_callback(schedule))`."""
+    """A callback by which fastai's Learner follows one of our schedules.
+
+    Args:
+        schedule: A schedule, a function of progress, or a fixed rate.
+
+    Example:
+        >>> callback = itk.fastai_callback(itk.one_cycle(3e-3))  # for fit(5, cbs=callback)
+    """
     from fastai.callback.core import Callback
 
     followed = as_schedule(schedule)

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ..core.arguments import check_adam_settings, check_number
-from ..engine.engine import native_precision
+from ..core.precision import native_precision
 
 # %% ../../nbs/optim/muon.ipynb #c8dac5e3
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)
@@ -41,6 +41,17 @@ class Muon(Optimizer):
     """Muon for weights of two or more dimensions, and AdamW for the rest.
 
     A group with `"orthogonal": False` gets AdamW throughout, as suits a classifier's head.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate, of both kinds of update.
+        betas: The momentum, and how slowly AdamW's mean square moves.
+        eps: Added to the gradient's spread before AdamW divides by it.
+        weight_decay: Each step shrinks the weights by `lr * weight_decay`.
+        rounds: Iterations of the orthogonalisation. More are closer and slower.
+
+    Example:
+        >>> optimizer = itk.Muon(model.parameters(), lr=0.02, weight_decay=0.05)
     """
 
     def __init__(

@@ -27,12 +27,23 @@ if TYPE_CHECKING:
 Curve = Callable[[float], float]
 
 # %% auto #0
-__all__ = ['Curve', 'Schedule', 'constant', 'flat_then_cosine', 'cosine', 'one_cycle', 'piecewise_linear', 'as_schedule',
-           'warm_up', 'join_schedules', 'note_lr_scales', 'group_momentum', 'set_group', 'TorchSchedule']
+__all__ = ['Curve', 'Schedule', 'source_of', 'constant', 'flat_then_cosine', 'cosine', 'one_cycle', 'piecewise_linear',
+           'as_schedule', 'warm_up', 'join_schedules', 'note_lr_scales', 'group_momentum', 'set_group', 'TorchSchedule']
 
 # %% ../../nbs/optim/schedules.ipynb #adb1a7d8
 class Schedule:
-    """`schedule(progress)` is the learning rate. `momentum` is a number or a second function."""
+    """`schedule(progress)` is the learning rate, for progress from 0 to 1.
+
+    Args:
+        fn: A function from progress to the learning rate.
+        momentum: A number, or a second function of progress. None leaves the optimiser's own.
+
+    Example:
+        >>> itk.Schedule(lambda progress: 0.1 * (1 - progress))(0.5)
+        0.05
+    """
+
+    code = ""  # the call that made it, if one of the functions below did
 
     def __init__(self, fn: Curve, *, momentum: Curve | float | None = None) -> None:
         if not callable(fn):
@@ -42,7 +53,7 @@ class Schedule:
             )
         if momentum is not None and not callable(momentum):
             check_number("momentum", momentum, 0, 0.9999)
-        self._lr, self._momentum, self._code = fn, momentum, ""
+        self._lr, self._momentum = fn, momentum
 
     def __call__(self, progress: float) -> float:
         check_number("progress", progress, 0, 1)
@@ -77,8 +88,8 @@ class Schedule:
         return TorchSchedule(optimizer, self, total_steps)
 
     def __repr__(self) -> str:
-        momentum = "" if self._momentum is None else f", momentum={_source(self._momentum)}"
-        return self._code or f"Schedule({_source(self._lr)}{momentum})"
+        momentum = "" if self._momentum is None else f", momentum={source_of(self._momentum)}"
+        return self.code or f"Schedule({source_of(self._lr)}{momentum})"
 
     def _repr_png_(self) -> bytes:
         from imgtoolkit.viz.figures import to_png
@@ -86,7 +97,7 @@ class Schedule:
         return to_png(self.plot())
 
 
-def _source(fn: Curve | float) -> str:
+def source_of(fn: Any) -> str:
     """A function's name, or a lambda's own text where it can be found."""
     if not callable(fn) or isinstance(fn, Schedule):
         return str(fn)
@@ -105,10 +116,12 @@ def _source(fn: Curve | float) -> str:
 
 def _named(schedule: Schedule, name: str, *arguments: object, **keywords: object) -> Schedule:
     def literal(value: Any) -> str:
+        if type(value) is tuple:
+            return repr(tuple(map(float, value)))
         return repr(value.item() if isinstance(value, np.generic) else value)
 
     given = [f"{key}={literal(value)}" for key, value in keywords.items() if value is not None]
-    schedule._code = f"{name}({', '.join([*map(literal, arguments), *given])})"
+    schedule.code = f"{name}({', '.join([*map(literal, arguments), *given])})"
     return schedule
 
 # %% ../../nbs/optim/schedules.ipynb #37901c67
@@ -141,7 +154,16 @@ def _final(lr: float, final_lr: float | None, divisor: float) -> float:
 
 
 def constant(lr: float, *, momentum: float | None = None) -> Schedule:
-    """One rate throughout."""
+    """One rate throughout.
+
+    Args:
+        lr: The learning rate.
+        momentum: A fixed momentum (Adam's first beta). None leaves the optimiser's own.
+
+    Example:
+        >>> itk.constant(0.01)(0.5)
+        0.01
+    """
     _check_lr(lr)
     return _named(Schedule(lambda _: lr, momentum=momentum), "constant", lr, momentum=momentum)
 
@@ -153,7 +175,18 @@ def flat_then_cosine(
     final_lr: float | None = None,
     momentum: float | None = None,
 ) -> Schedule:
-    """`lr` until `pct_start`, then half a cosine down to `final_lr` (`lr` / 100,000)."""
+    """A flat rate, then half a cosine down. It suits Ranger.
+
+    Args:
+        lr: The flat learning rate.
+        pct_start: The share of the fit after which it falls.
+        final_lr: Where it ends: `lr` / 100,000 unless given.
+        momentum: A fixed momentum (Adam's first beta). None leaves the optimiser's own.
+
+    Example:
+        >>> itk.flat_then_cosine(6e-3, pct_start=0.72)(0.5)
+        0.006
+    """
     check_number("pct_start", pct_start, 0, 1)
     schedule = Schedule(
         _rise_and_fall(pct_start, lr, lr, _final(lr, final_lr, 1e5)), momentum=momentum
@@ -164,7 +197,17 @@ def flat_then_cosine(
 
 
 def cosine(lr: float, *, final_lr: float | None = None, momentum: float | None = None) -> Schedule:
-    """Half a cosine from `lr` down to `final_lr` (zero)."""
+    """Half a cosine, from the first step to the last.
+
+    Args:
+        lr: The first learning rate.
+        final_lr: Where it ends: zero unless given.
+        momentum: A fixed momentum (Adam's first beta). None leaves the optimiser's own.
+
+    Example:
+        >>> itk.cosine(0.1)(0.5)
+        0.05
+    """
     schedule = Schedule(
         _rise_and_fall(0, lr, lr, _final(lr, final_lr, math.inf)), momentum=momentum
     )
@@ -178,9 +221,17 @@ def one_cycle(
     final_lr: float | None = None,
     momentum: tuple[float, float] | float | None = (0.95, 0.85),
 ) -> Schedule:
-    """From `lr` / 25 up to `lr` at `pct_start`, then down to `final_lr` (`lr` / 250,000).
+    """From `lr` / 25 up to `lr`, and down again. It suits SGD and AdamW.
 
-    A pair of momenta gives the value at both ends and the value at the peak.
+    Args:
+        lr: The peak learning rate.
+        pct_start: The share of the fit at which it peaks.
+        final_lr: Where it ends: `lr` / 250,000 unless given.
+        momentum: Its value at both ends and at the peak; or a fixed one, or None.
+
+    Example:
+        >>> itk.one_cycle(0.1)(0.3)
+        0.1
     """
     check_number("pct_start", pct_start, 0, 1)
     last = _final(lr, final_lr, 25e4)
@@ -205,7 +256,17 @@ class _Verbatim(str):
 def piecewise_linear(
     knots: Sequence[float], lrs: Sequence[float], *, momenta: Sequence[float] | None = None
 ) -> Schedule:
-    """Straight lines through `lrs` at `knots`, which rise from 0 to 1."""
+    """Straight lines between given points.
+
+    Args:
+        knots: The progress of each point, rising from 0 to 1.
+        lrs: The learning rate at each knot.
+        momenta: The momentum at each knot. None leaves the optimiser's own.
+
+    Example:
+        >>> itk.piecewise_linear([0, 0.25, 1], [0, 0.4, 0])(0.625)
+        0.2
+    """
     at, rates = [float(knot) for knot in knots], [float(lr) for lr in lrs]
     moms = None if momenta is None else [float(momentum) for momentum in momenta]
     if len(at) < 2 or (at[0], at[-1]) != (0, 1) or not all(a < b for a, b in pairwise(at)):
@@ -230,19 +291,36 @@ def as_schedule(schedule: Curve | float) -> Schedule:
 
 
 def warm_up(schedule: Curve | float, share: float = 0.05) -> Schedule:
-    """`schedule`, scaled from 1% up to full over the first `share` of training."""
+    """A schedule whose start is scaled from 1% up to full.
+
+    Args:
+        schedule: A schedule, a function of progress, or a fixed rate.
+        share: The share of the fit that warming up takes.
+
+    Example:
+        >>> itk.warm_up(itk.cosine(0.1), share=0.02)(0)
+        0.001
+    """
     check_number("share", share, 1e-9, 1)
     inner = as_schedule(schedule)
-    ramped = Schedule(
-        lambda at: inner(at) * min(1, 0.01 + 0.99 * at / share), momentum=inner._momentum
-    )
+    momentum: Any = inner.momentum
+    ramped = Schedule(lambda at: inner(at) * min(1, 0.01 + 0.99 * at / share), momentum=momentum)
     return _named(ramped, "warm_up", inner, share=share)
 
 
 def join_schedules(
     schedules: Sequence[Curve | float], shares: Sequence[float] | None = None
 ) -> Schedule:
-    """One schedule after another, each squeezed into its share (equal by default)."""
+    """One schedule after another, each squeezed into its share of the fit.
+
+    Args:
+        schedules: Schedules, functions of progress, or fixed rates.
+        shares: Their lengths, in any unit. Equal unless given.
+
+    Example:
+        >>> itk.join_schedules([0.1, itk.cosine(0.05)], shares=[1, 3])(0.25)
+        0.05
+    """
     parts = [as_schedule(part) for part in schedules]
     weights = [1.0] * len(parts) if shares is None else [float(share) for share in shares]
     if not parts or len(weights) != len(parts) or not all(0 < w < math.inf for w in weights):

@@ -12,7 +12,7 @@ import ipywidgets as w
 import pandas as pd
 import traitlets
 
-from ..analysis.mistakes import Mistakes, find_mistakes
+from ..analysis.mistakes import Mistakes
 from ..train.learner import Learner
 from ..viz.matrix import matrix_html
 from ..viz.tables import as_text_block, text_html
@@ -48,7 +48,7 @@ class MistakesView(Panel):
 
     def refresh(self) -> None:
         """Predict the validation set with the model as it is now."""
-        self.result = result = find_mistakes(self.learn)
+        self.result = result = Mistakes(self.learn.predict())
         self._counts = result.confusion(_MATRIX_CLASSES)
         cut = f"<p>The {_MATRIX_CLASSES} most confused of {len(result.classes):,} classes.</p>"
         self._note = cut if len(result.classes) > _MATRIX_CLASSES else ""

@@ -20,7 +20,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..core.arguments import check_number
 from ..core.files import StrPath
-from ..optim.driver import make_pace
+from ..optim.driver import RateDriver
+from ..optim.plans import Position, plan_fit
 from imgtoolkit.optim.schedules import (
     Schedule,
     constant,
@@ -101,10 +102,11 @@ def _torch_scheduler(
     make: Callable[..., Any], lr: float, epochs: int, steps_per_epoch: int
 ) -> pd.DataFrame:
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=lr, momentum=0.9)
-    pace, rows = make_pace(make, optimizer, None, epochs, steps_per_epoch), []
+    pace, at, rows = RateDriver(optimizer), Position(epochs, steps_per_epoch), []
+    pace.follow(*plan_fit(make, optimizer, None, at, steps_per_epoch))
     optimizer.step()
     for step in range(epochs * steps_per_epoch):
-        rows.append((step, step / steps_per_epoch, pace.before_step(0)[0], np.nan))
+        rows.append((step, step / steps_per_epoch, pace.before_step(at)[0], np.nan))
         pace.after_step()
         if (step + 1) % steps_per_epoch == 0:
             pace.after_epoch(-step)  # as if the loss kept falling

@@ -69,7 +69,7 @@ class TrainingView(Panel):
         return bool(self.fits) and self.fits[-1][2] == len(self.learn.history.step_rows)
 
     def _fit(self, earlier: tuple[Any, ...], epochs: int, schedule: Any, *, resume: bool) -> None:
-        self.resume_button.disabled, learn, known = True, self.learn, len(self.learn._keeper.fits)
+        self.resume_button.disabled, learn, known = True, self.learn, len(self.learn.run.records)
         live = LiveProgress(lambda html: setattr(self.bar, "value", html), self._show_plot)
         try:
             learn.fit(
@@ -80,7 +80,7 @@ class TrainingView(Panel):
                 progress=False,
             )
         finally:
-            if resume or len(learn._keeper.fits) > known:
+            if resume or len(learn.run.records) > known:
                 stopped_at = None if learn.position.finished else len(learn.history.step_rows)
                 self.fits = (*earlier, (epochs, schedule, stopped_at))
 

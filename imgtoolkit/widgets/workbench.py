@@ -51,13 +51,12 @@ class Workbench(Panel):
     def __init__(self, learn: Learner, epochs: int) -> None:
         self.learn, self.data_view, self.script = learn, View(), w.HTML()
         show_data = getattr(learn.data, "_repr_html_", None)
-        batches = learn._feed.count()
-        self.data_view.html = show_data() if show_data else f"<p>{batches} training batches.</p>"
-        self.network = network_explorer(learn.model, learn._example(16))
-        self.finder, self.mistakes = LRFinder(learn), MistakesView(learn)
-        self.plotter = schedule_plotter(
-            epochs=epochs, steps_per_epoch=-(-batches // learn.accumulate)
+        self.data_view.html = (
+            show_data() if show_data else f"<p>{learn.steps_per_epoch} steps an epoch.</p>"
         )
+        self.network = network_explorer(learn.model, learn.example(16))
+        self.finder, self.mistakes = LRFinder(learn), MistakesView(learn)
+        self.plotter = schedule_plotter(epochs=epochs, steps_per_epoch=learn.steps_per_epoch)
         self.training = TrainingView(learn, epochs, self.schedule)
         views = {
             "Data": self.data_view,

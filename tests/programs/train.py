@@ -13,7 +13,8 @@ import imgtoolkit as itk
 
 
 def train(folder, run_dir, callbacks=()):
-    data = itk.ImageData.from_folder(folder, size=16, batch_size=4, progressive=[8, 16], erase=0.3)
+    images = {"size": 16, "progressive": [8, 16], "erase": 0.3}
+    data = itk.ImageData.from_folder(folder, batch_size=4, device="cpu", **images)
     options = {"seed": 0, "mixup": 0.2, "checkpoint_seconds": 0, "progress": False}
     learn = itk.Learner(tiny_cnn(), data, run_dir=run_dir, callbacks=callbacks, **options)
     learn.fit(1, 0.01, resume=True)

@@ -13,17 +13,19 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ...core.arguments import check_choice
 from ...core.notebook import in_notebook
-from .base import Callback
+from .base import Callback, LearnerView
+from ..jobs import Speed
 from ...viz.tables import text_html
 
 # %% ../../../nbs/train/callbacks/progress.ipynb #91a50b43
-def _throughput(speed: Any) -> str:
+def _throughput(speed: Speed) -> str:
     rate, share = speed.images / speed.training, speed.waiting / speed.training
     return f"{rate:,.0f} images/s, {share:.0%} waiting for data"
 
 
-def status_line(learn: Any) -> str:
+def status_line(learn: LearnerView) -> str:
     """Where the fit is, and how fast it goes."""
     at, speed = learn.position, learn.speed
     parts = [f"epoch {min(at.epoch + 1, at.epochs)}/{at.epochs}"]
@@ -59,23 +61,23 @@ class TextProgress(Callback):
         self._wants_bar, self._throttle = bar, Throttle(0.2 if bar else 30)
         self._bar: tqdm[Any] | None = None
 
-    def before_fit(self, learn: Any) -> None:
+    def before_fit(self, learn: LearnerView) -> None:
         if self._wants_bar:
             self._bar = tqdm(
                 total=1, bar_format="{percentage:3.0f}%|{bar:10}| {desc}", dynamic_ncols=True
             )
 
-    def _show(self, learn: Any) -> None:
+    def _show(self, learn: LearnerView) -> None:
         if self._bar is None:
             print(status_line(learn), flush=True)
         else:
             self._bar.n = learn.position.progress
             self._bar.set_description_str(status_line(learn))
 
-    def after_step(self, learn: Any) -> None:
+    def after_step(self, learn: LearnerView) -> None:
         self._throttle(lambda: self._show(learn))
 
-    def after_epoch(self, learn: Any) -> None:
+    def after_epoch(self, learn: LearnerView) -> None:
         row, speed = learn.history.epoch_rows[-1], learn.speed
         line = "  ".join(f"{name} {value:.4g}" for name, value in row.items())
         if speed.images:
@@ -83,7 +85,7 @@ class TextProgress(Callback):
         tqdm.write(line)
         sys.stdout.flush()
 
-    def after_fit(self, learn: Any) -> None:
+    def after_fit(self, learn: LearnerView) -> None:
         if self._bar is not None:
             self._show(learn)
             self._bar.close()
@@ -104,37 +106,38 @@ class LiveProgress(Callback):
     """A bar and a plot as HTML, redrawn in at most 2.5% of the training time."""
 
     def __init__(self, show_bar: Sink | None = None, show_plot: Sink | None = None) -> None:
-        self._show_bar, self._show_plot = (
-            show_bar or updatable_output(),
-            show_plot or updatable_output(),
-        )
+        self._given, self.has_drawn = (show_bar, show_plot), False
         self._bar_throttle, self._plot_throttle = Throttle(0.25, 0.005), Throttle(1.0, 0.02)
 
-    def _bar(self, learn: Any) -> None:
+    def _bar(self, learn: LearnerView) -> None:
         done = learn.position.progress
         bar = f'<progress value="{done:.4f}" max="1" aria-label="Training"></progress>'
         self._show_bar(f"{bar} {text_html(status_line(learn))}")
 
-    def _plot(self, learn: Any) -> None:
+    def _plot(self, learn: LearnerView) -> None:
         at = learn.position
         self._show_plot(
             learn.history.html(last_epoch=len(learn.history.epoch_rows) - at.epoch + at.epochs)
         )
 
-    def before_fit(self, learn: Any) -> None:
+    def before_fit(self, learn: LearnerView) -> None:
+        self._show_bar, self._show_plot = (show or updatable_output() for show in self._given)
+        self.has_drawn = True
         self._bar(learn)
 
-    def after_step(self, learn: Any) -> None:
+    def after_step(self, learn: LearnerView) -> None:
         self._bar_throttle(lambda: self._bar(learn))
         self._plot_throttle(lambda: self._plot(learn))
 
-    def after_fit(self, learn: Any) -> None:
-        self._bar(learn)
-        self._plot(learn)
+    def after_fit(self, learn: LearnerView) -> None:
+        if self.has_drawn:
+            self._bar(learn)
+            self._plot(learn)
 
 
 def default_progress(kind: bool | str) -> list[Callback]:
     """The display that suits this process; "bar" insists on a text bar."""
+    check_choice("progress", kind, (True, False, "bar"))
     if not kind:
         return []
     if kind != "bar" and in_notebook():

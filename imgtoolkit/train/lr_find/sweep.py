@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ...core.notebook import running_cell
 from .trials import Search
 from ...viz.tables import text_html
 
@@ -105,6 +106,7 @@ class Sweep:
     limits: tuple[float, float]
     diverged: bool = False
     trials: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["lr", "loss"]))
+    drawn_in: str | None = None  # the cell that has its live plot
 
     @cached_property
     def curve(self) -> pd.DataFrame:
@@ -138,6 +140,11 @@ class Sweep:
         clear = max(2 * _noise(calm), 0.02 * abs(start), 1e-12)
         tried = dict(zip(self.trials["lr"], self.trials["loss"], strict=True))
         return Search(tried, self._guess.suggestion, self.limits, start, clear)
+
+    @property
+    def next_trial(self) -> float | None:
+        """The rate that `lr_find` would try next; None once its search is over."""
+        return self._search.next_rate() if self._search else None
 
     @cached_property
     def _verdict(self) -> Search | None:
@@ -205,7 +212,7 @@ class Sweep:
         return f"{plot}<p>{text_html(verdict)}</p>"
 
     def _repr_html_(self) -> str:
-        return self.html()
+        return "<span></span>" if self.drawn_in and self.drawn_in == running_cell() else self.html()
 
     def __repr__(self) -> str:
         if self.range is None:
