@@ -68,7 +68,7 @@ def _tour_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
         if args.folder
         else itk.sample_data(**options)
     )
-    _say(data, *data.warnings)
+    _say(data, *data.notes)
     torch.manual_seed(args.seed)
     model = getattr(itk, args.model or "xresnet18")(
         c_out=len(data.classes), sa=True, act_cls=itk.Mish
@@ -98,7 +98,7 @@ def _fast_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
         run_dir=args.run_dir,
         progress="bar",
     )
-    _say(recipe.learn.data, *recipe.learn.data.warnings)
+    _say(recipe.learn.data, *recipe.learn.data.notes)
     return recipe
 
 

@@ -15,7 +15,6 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from ..data.images.reading import BadImageError, inspect_image, read_resized
 from ..data.images.resizing import Pixels
 from ..engine.losses import ClassificationLoss, check_head
 from ..engine.metrics import in_chunks
@@ -55,6 +54,8 @@ class Mistakes:
         losses = torch.cat([_losses(*chunk) for chunk in in_chunks(predictions.logits, labels)])
         frame = predictions.frame.assign(loss=losses.numpy())
         self.frame = frame.sort_values("loss", ascending=False, kind="stable")
+        files = predictions.loader.paths if predictions.loader else ()
+        self._rows = {path: row for row, path in enumerate(files)}
         self.cells: dict[tuple[str, str], list[int]] = {}
         for row, true, said in zip(
             self.frame.index, self.frame["label"], self.frame["predicted"], strict=True
@@ -64,14 +65,8 @@ class Mistakes:
 
     def thumbnail(self, row: int) -> Pixels | None:
         """A small copy of the image with this index in `frame`, if it has a file."""
-        if self.predictions.paths is None:
-            return None
-        try:
-            size = inspect_image(path := self.predictions.paths[row])[:2]
-            scale = min(1, 100 / max(size))
-            return read_resized(path, *(max(1, round(side * scale)) for side in size))
-        except BadImageError:
-            return None
+        loader, paths = self.predictions.loader, self.predictions.paths
+        return loader.thumbnail(self._rows[paths[row]]) if loader and paths else None
 
     def most_confused(self) -> pd.DataFrame:
         """`label`, `predicted` and `count` for each kind of mistake, commonest first."""

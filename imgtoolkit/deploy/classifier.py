@@ -27,9 +27,8 @@ from ..core.formats import check_version
 from ..core.precision import native_precision
 from ..core.state import check_shapes, load_weights
 from ..data.image_data import ImageData
-from ..data.images.checks import check_pictures
-from ..data.loading.preprocessing import describe_preprocessing, loader_for
-from ..data.sources.folders import find_pictures
+from ..data.loading.preprocessing import describe_preprocessing, loader_from_description
+from ..data.sources.walking import find_images
 from ..engine.engine import Engine
 from ..engine.evaluation import Predictor
 from ..engine.predictions import Predictions
@@ -88,7 +87,7 @@ def _expand(paths: StrPath | Iterable[StrPath]) -> list[str]:
     files: list[str] = []
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
         place = Path(path).expanduser()
-        found = list(find_pictures(place)) if place.is_dir() else [str(place)]
+        found = list(find_images(place)) if place.is_dir() else [str(place)]
         if not found:
             raise ValueError(f"There are no images in or below {path}.")
         files += found
@@ -113,15 +112,8 @@ class Classifier:
     ) -> Predictions:
         check_number("batch_size", batch_size, 1, whole=True)
         check_choice("on_bad_file", on_bad_file, ("skip", "raise"))
-        files = _expand(paths)
-        pictures, errors = check_pictures(files, None, threads=4)
-        if errors and on_bad_file == "raise":
-            raise errors[0]
-        for error in errors:
-            warnings.warn(f"Skipped {error.path}: {error.reason}.", stacklevel=3)
-        files = [file for file in files if file in pictures]
-        loader = loader_for(
-            [pictures[file] for file in files], self._preprocessing, batch_size, self.device
+        loader = loader_from_description(
+            _expand(paths), self._preprocessing, batch_size, self.device, on_bad_file
         )
         return self._predictor.predict_alone(loader)
 

@@ -175,7 +175,9 @@ class Predictor:
 
     def predict(self, loader: Iterable[Any], *, tta: bool = False) -> Predictions:
         """The predictions for all of `loader`. All processes must call it."""
-        return self._named(self._collect(loader, tta), _is_labelled(loader))
+        found = self._named(self._collect(loader, tta), _is_labelled(loader))
+        found.loader = loader if isinstance(loader, ImageLoader) else None
+        return found
 
     def predict_alone(self, loader: ImageLoader) -> Predictions:
         """The predictions for unlabelled images, by this process alone."""

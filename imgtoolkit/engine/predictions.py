@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..data.loading.loader import ImageLoader
 from .metrics import class_counts, class_scores, in_chunks
 from ..viz.tables import table_html
 
@@ -34,6 +35,10 @@ class Predictions:
     classes: list[str]
     paths: Sequence[str] | None = None
     multi_label: bool = False
+    loader: ImageLoader | None = None  # that of the images, which can show them
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"loader": None}
 
     def __len__(self) -> int:
         return len(self.logits)

@@ -7,19 +7,15 @@ __all__ = ['Recipe', 'fast_recipe']
 
 # %% ../../nbs/experiments/recipes.ipynb #0fdcc607
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 from ..core.arguments import check_number
 from ..core.files import StrPath
 from ..core.state import preserve_rng, seed_everything
 from ..data.image_data import ImageData
-from ..data.images.reading import BadImageError, inspect_image
 from ..data.loading.samplers import as_height_width
-from ..data.sources.folders import list_folder
-from ..data.sources.listing import Listing
+from ..data.sources.folders import usual_side
 from ..models.xresnet import XResNet
 from ..optim.schedules import Schedule, piecewise_linear
 from ..runs.history import History
@@ -42,16 +38,8 @@ class Recipe:
 _THUMBNAIL_SIDE, _PHOTO_SIDE = 48, 96
 
 
-def _usual_side(listing: Listing) -> int:
-    sides = []
-    for entry in listing.entries[:: max(1, len(listing.entries) // 20)]:
-        with suppress(BadImageError):
-            sides.append(min(inspect_image(entry.path)[:2]))
-    return int(median(sides or [_PHOTO_SIDE]))
-
-
 def _fast_data(folder: StrPath, options: Mapping[str, Any]) -> ImageData:
-    size = options.get("size") or min(_usual_side(list_folder(folder)), _PHOTO_SIDE)
+    size = options.get("size") or min(usual_side(folder) or _PHOTO_SIDE, _PHOTO_SIDE)
     height, width = as_height_width(size)
     if min(height, width) <= _THUMBNAIL_SIDE:
         suited: dict[str, Any] = {"pad_crop": 1, "batch_size": 128}
