@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 from torch import nn
@@ -91,12 +92,26 @@ def same_weights(first, second):
     return list(a) == list(b) and all(torch.equal(a[name], b[name]) for name in a)
 
 
+def assert_same_run(learn, expected):
+    assert same_weights(learn.model, expected.model)
+    pd.testing.assert_frame_equal(learn.history.steps, expected.history.steps, check_exact=True)
+    ours, theirs = (run.history.frame.drop(columns="seconds") for run in (learn, expected))
+    pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
+
+
 def python(*arguments, status=0, **options):
     """Run Python in a process of its own, and return what it printed."""
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr if status else done.stdout
+
+
+class Logs(list):
+    """A logger that keeps what it is sent."""
+
+    def add_scalar(self, tag, value, step):
+        self.append((tag, value, step))
 
 
 class After(itk.Callback):

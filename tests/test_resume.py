@@ -7,7 +7,16 @@ import signal
 import pandas as pd
 import pytest
 import torch
-from helpers import SCRIPT_ENV, TESTS, After, point_learner, points, python, same_weights, tiny_cnn
+from helpers import (
+    SCRIPT_ENV,
+    TESTS,
+    After,
+    assert_same_run,
+    point_learner,
+    points,
+    python,
+    tiny_cnn,
+)
 from programs.train import train
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -23,13 +32,6 @@ def run_script(*arguments, status):
 @pytest.fixture(scope="module")
 def unbroken(photos):
     return train(photos, None)
-
-
-def assert_same_run(learn, expected):
-    assert same_weights(learn.model, expected.model)
-    pd.testing.assert_frame_equal(learn.history.steps, expected.history.steps, check_exact=True)
-    ours, theirs = (run.history.frame.drop(columns="seconds") for run in (learn, expected))
-    pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
 
 
 @pytest.mark.parametrize(
