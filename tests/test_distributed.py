@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import SCRIPT_ENV, TESTS, python, same_weights, tiny_cnn
+from programs.steer import steer
 
 import imgtoolkit as itk
 
@@ -31,7 +32,7 @@ def test_metrics_a_dead_rank_and_resume(photos, tmp_path):
 
     (model := tiny_cnn()).load_state_dict(first["model"])
     data = itk.ImageData.from_folder(photos, size=16, batch_size=4, device="cpu")
-    assert len(data.valid.indices) % 2
+    assert len(data.valid.paths) % 2 and first["paths"] == list(data.valid.paths)
     assert itk.Learner(model, data).evaluate() == pytest.approx(first["scores"], abs=1e-3)
 
     assert "SIGKILL" in torchrun(script, photos, tmp_path / "broken", "kill", 8, status=1)
@@ -51,3 +52,25 @@ def test_the_command_line(photos, tmp_path):
     printed = torchrun("-m", "imgtoolkit", "train", photos, *options, f"--export={tmp_path}/model")
     assert printed.count("train_loss") == 1 and len(pd.read_csv(tmp_path / "history.csv")) == 1
     assert itk.load_classifier(tmp_path / "model").classes == ["blue", "green", "red"]
+
+
+def test_the_open_step_and_steering_hold_on_two_ranks_and_after_a_kill(tmp_path):
+    script = TESTS / "programs/steer.py"
+    torchrun(script, tmp_path / "whole")
+    assert "SIGKILL" in torchrun(script, tmp_path / "broken", 6, status=1)
+    assert itk.Run.open(tmp_path / "broken").fits[0].epochs == 5
+    torchrun(script, tmp_path / "broken")
+    whole, broken = (
+        [torch.load(tmp_path / f"{name}-rank{rank}.pt") for rank in range(2)]
+        for name in ("whole", "broken")
+    )
+    first, alone = whole[0], steer(None)
+    for other in (whole[1], *broken):
+        assert same_weights(other["model"], first["model"]) and other["scale"] == first["scale"]
+        assert same_weights(other["replayed"], first["model"])
+        assert torch.equal(other["steps"], first["steps"]) and other["scores"] == first["scores"]
+    assert (
+        [own["total"] for own in broken] == [own["total"] for own in whole] != [first["total"]] * 2
+    )
+    for name in ("model", "steps", "scale", "scores"):
+        torch.testing.assert_close(first[name], alone[name], rtol=1e-4, atol=1e-5)

@@ -166,7 +166,7 @@ class _Study:
         for name, seed in wanted:
             run, label = self.runs[name, seed], {"variant": name, "seed": seed}
             last: dict[str, Any] = {"seconds": math.nan}
-            if run.status == "finished":
+            if run.status != "diverged" and run.epochs:
                 last = run.history.epoch_rows[-1] | {"seconds": run.history.frame["seconds"].sum()}
                 curves += [label | row for row in run.history.epoch_rows]
             rows.append(label | last | self.costs[name])

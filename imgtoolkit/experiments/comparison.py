@@ -62,7 +62,7 @@ def with_margin(value: float, margin: float, *, share: bool, signed: bool = Fals
     value, margin = (100 * value, 100 * margin) if share else (value, margin)
     digits = 1 if share else 4
     if margin > 0:
-        digits = max(share, min(6, (not share) - math.floor(math.log10(margin))))
+        digits = max(int(share), min(6, (not share) - math.floor(math.log10(margin))))
     text = f"{value:{'+' * signed}.{digits}f}{'%' * (share and not signed)}"
     text += "" if math.isnan(margin) else f" ± {margin:.{digits}f}"
     return text + " points" * (share and signed)

@@ -104,13 +104,15 @@ def source_of(fn: Any) -> str:
     name = getattr(fn, "__name__", "fn")
     if name == "<lambda>":
         with suppress(OSError, SyntaxError, ValueError):
-            nodes = ast.walk(ast.parse("".join(inspect.findsource(fn)[0])))
-            (node,) = (
-                n
-                for n in nodes
-                if isinstance(n, ast.Lambda) and n.lineno == fn.__code__.co_firstlineno
-            )
-            return ast.unparse(node)
+            code, tree = fn.__code__, ast.parse("".join(inspect.findsource(fn)[0]))
+            # Of several lambdas on its line, it is the one whose body is just its instructions.
+            places = [(a, c) for a, _, c, end in code.co_positions() if a and c is not None and end]
+            bodies = {
+                (node.body.lineno, node.body.col_offset): node
+                for node in ast.walk(tree)
+                if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
+            }
+            return ast.unparse(bodies[max(start for start in bodies if start <= min(places))])
     return name if name.isidentifier() else "fn"
 
 

@@ -75,10 +75,11 @@ class Checkpointer:
             same = same and "after undo" not in end
             start |= callback_states(end)
             fit.start_state = state_name(parent, parent.position.place) if same else fit.start_state
-        store.begin(fit)
-        store.save(state)
+        store.on_disk(lambda folder: folder.mark(store.record))
         if not same:
             store.earlier.put(fit.start_state, callback_states(state) | start)
+        store.begin(fit)
+        store.save(state)
         store.earlier.prune(store.record, self.setup.settings.keep_fits)
 
     def _take(self) -> State:
@@ -133,14 +134,16 @@ class Checkpointer:
         assert self.store.snapshot is not None
         load_callbacks(self.hooks, self.store.snapshot)
 
-    def close(self) -> None:
-        """Put on record how the fit ended, once its callbacks have had their `after_fit`."""
+    def close(self, *, alone: bool) -> None:
+        """Put on record how the fit ended. `alone`: the other processes may not have got here."""
         fit, store, model = self.fit, self.store, self.setup.engine.model
         assert store.snapshot is not None
         saved, is_written = store.snapshot, store.is_written
         if saved["position"] != vars(fit.position):  # an error came in the middle of a step
             fit.position = Position(**saved["position"])
         fit.status = "finished" if fit.position.finished else "stopped"
+        if alone:
+            return
         if fit.position.finished:
             parent = None if fit.parent is None else store.record.records[fit.parent]
             fit.concern = worsening(fit, parent, store.history)

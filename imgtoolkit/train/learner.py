@@ -308,7 +308,7 @@ class Learner:
 
     @note.setter
     def note(self, note: str) -> None:
-        self._steering.store.set_note(str(note))
+        self._steering.set_note(str(note))
 
     @property
     def run(self) -> RunRecord:
@@ -360,7 +360,8 @@ class Learner:
     @property
     def steps_per_epoch(self) -> int:
         """The optimiser steps in an epoch."""
-        return -(-self._setup.data.train.count() // self.accumulate)
+        batches = self.position.batches if self._steering.loop else self._setup.data.train.count()
+        return -(-batches // self.accumulate)
 
     def fit(
         self,

@@ -140,16 +140,18 @@ class Steering:
         self._expected = []
         self.warn_of_leak()
 
+    def _reopen_if_fresh(self) -> None:
+        if self.store.fit is None:
+            self.store.read()
+            if self.store.head:
+                self.reopen()
+
     def present_fit(self, action: str) -> FitRecord:
         """The fit that the Learner is in or after; a fresh one reopens the run in its folder."""
-        store = self.store
-        if store.fit is None:
-            store.read()
-        if store.fit is None and store.head:
-            self.reopen()
-        if store.fit is None:
+        self._reopen_if_fresh()
+        if self.store.fit is None:
             raise ValueError(f"There is no fit to {action}. Call fit first.")
-        return store.fit
+        return self.store.fit
 
     def undo(self) -> None:
         """Go back to the state before the present fit. The run forgets it, if it was its last."""
@@ -224,8 +226,8 @@ class Steering:
             raise RuntimeError("Branch between two steps: in after_step or after_epoch.")
         if loop:
             loop.save()
-        elif store.fit is None and store.view().fits:
-            self.reopen()
+        else:
+            self._reopen_if_fresh()
         self.check_state_is_there("branch from")
         memo: dict[int, Any] = {id(self.hooks.learn): learn}
         setup, last = self.setup.copy(memo), self.last_call(store.fit)
@@ -242,6 +244,14 @@ class Steering:
         if fit := twin.store.fit:
             twin.remember(fit, Rates(fit.plan, None, parse_schedule(fit.plan.code)), of_fit)
         return twin
+
+    def set_note(self, note: str) -> None:
+        """Change the run's note. A running fit writes it with its next save."""
+        store = self.store
+        store.record.note = note
+        if self.jobs.name is None and store.snapshot and store.on_disk(lambda own: own.is_ours):
+            with store.claimed(resume=False):
+                store.save_record()
 
     def move_run(self, run_dir: StrPath | None) -> None:
         """Keep the run elsewhere from now on. A folder that it was in stays as it is."""

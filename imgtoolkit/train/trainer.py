@@ -16,7 +16,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..core.describe import Description
 from ..core.distributed import in_process_group, on_first_rank
-from ..core.formats import CheckpointError
 from ..core.state import preserve_rng, seed_everything, state_digest
 from ..optim.driver import RateDriver
 from ..optim.plans import Position, Rates, plan_fit
@@ -223,6 +222,7 @@ class Trainer:
         saver.note_settings()
         start = saver.take_start() if is_new else None
         store.position, hooks.log, self.steering.loop = fit.position, loop.log, loop
+        has_failed = True
         try:
             seed_everything(*saver.seed, 2**31)
             loop.notify("before_fit")
@@ -235,6 +235,7 @@ class Trainer:
             self._note_images()
             hooks.call(call.displays, "before_fit")
             self._run(loop)
+            has_failed = False
         finally:
             self.steering.loop, loop.log.index = None, None
             if store.fit is fit:
@@ -242,7 +243,7 @@ class Trainer:
                 self.steering.remember(fit, rates, kept)
             else:
                 store.position = before
-            self._end(loop, call)
+            self._end(loop, call, has_failed)
 
     def _note_images(self) -> None:
         store, images = self.steering.store, self.setup.data.images
@@ -255,10 +256,10 @@ class Trainer:
         try:
             try:
                 loop.run()
-            except (DivergenceError, CheckpointError):
+            except DivergenceError:
                 raise
             except BaseException:
-                if loop.is_between_steps and not in_process_group():
+                if loop.is_between_steps and store.is_written and not in_process_group():
                     with suppress(Exception):  # the first error is the one to show
                         loop.save()
                 raise
@@ -279,7 +280,7 @@ class Trainer:
         if loop.until is not None and not loop.at.finished and loop.at.place >= loop.until:
             store.keep_stop(saver.fit)
 
-    def _end(self, loop: Loop, call: Call) -> None:
+    def _end(self, loop: Loop, call: Call, has_failed: bool) -> None:
         """Let the callbacks have their last word, and put on record how the fit ended."""
         saver, store, fit = loop.saver, loop.store, loop.saver.fit
         try:
@@ -287,7 +288,7 @@ class Trainer:
         finally:
             self.setup.data.train.restore(saver.loader_state)
             if store.fit is fit and fit.status == "running":
-                saver.close()
+                saver.close(alone=has_failed and in_process_group())
             self.hooks.call(call.displays, "after_fit")
         if self.jobs.replans:
             warnings.warn("The fit had ended before it could be replanned.", stacklevel=5)

@@ -56,4 +56,5 @@ if __name__ == "__main__":
     strikes = accident in actions and rank == str(int(os.environ.get("WORLD_SIZE", 1)) - 1)
     learn = train(folder, run_dir, [After(int(count), actions[accident])] if strikes else [])
     result = {"model": learn.model.state_dict(), "scores": learn.evaluate()}
+    result["paths"] = learn.predict().paths
     torch.save(result, f"{run_dir}-rank{rank}.pt")
