@@ -1,4 +1,4 @@
-"""The schedule plotter's kernel time for one move of a slider, and the live view's cost."""
+"""The schedule plotter's kernel time for one typed value, and what a live workbench costs a fit."""
 
 import statistics
 import time
@@ -6,17 +6,7 @@ import time
 from common import hardware
 
 import imgtoolkit as itk
-from imgtoolkit.train.callbacks.progress import LiveProgress
-
-
-class TimedView(LiveProgress):
-    seconds = 0.0
-
-    def after_step(self, learn):
-        start = time.perf_counter()
-        super().after_step(learn)
-        self.seconds += time.perf_counter() - start
-
+from imgtoolkit.widgets.base import POLLER
 
 print(hardware())
 plotter = itk.schedule_plotter(epochs=90, steps_per_epoch=5000)
@@ -32,9 +22,14 @@ for case in ("flat, then cosine", "one cycle", "one cycle, 3 pinned, log axis"):
         timer()
     median, worst = 1000 * statistics.median(timer.times), 1000 * max(timer.times)
     print(f"Plotter, {case}: median {median:.0f} ms, worst {worst:.0f} ms")
+plotter.close()
 
 learn = itk.Learner(itk.xresnet18(c_out=10, act_cls=itk.Mish), itk.sample_data(), progress=False)
-shown = itk.training_view(learn)
-view = TimedView(lambda html: setattr(shown.bar, "value", html), shown._show_plot)
-seconds = learn.fit(3, callbacks=[view]).frame["seconds"].sum()
-print(f"Live view: {view.seconds / seconds:.1%} of a fit of {seconds:.0f} s")
+bench, drawn = itk.workbench(learn), []
+bench.tabs.selected_index = bench.tabs.children.index(bench.training)
+bench.training.view.observe(drawn.append, "html")
+clock = time.pthread_getcpuclockid(POLLER.thread.ident)
+start = time.clock_gettime(clock)
+seconds = learn.fit(3).frame["seconds"].sum()
+share = (time.clock_gettime(clock) - start) / seconds
+print(f"Live workbench: {share:.1%} of a fit of {seconds:.0f} s, for {len(drawn)} drawings")

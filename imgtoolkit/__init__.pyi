@@ -90,4 +90,5 @@ from .widgets.mistakes import mistakes as mistakes
 from .widgets.network import network_explorer as network_explorer
 from .widgets.schedule import schedule_plotter as schedule_plotter
 from .widgets.training import training_view as training_view
+from .widgets.workbench import run_browser as run_browser
 from .widgets.workbench import workbench as workbench

@@ -8,7 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import nbformat
 from playwright.sync_api import sync_playwright
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -16,12 +15,24 @@ sys.path.insert(0, str(ROOT / "tests"))
 from lab import running_lab, until  # noqa: E402
 
 CELLS = [
-    "import torch, torchvision, imgtoolkit as itk\n"
+    "import time, torch, torchvision, imgtoolkit as itk\n"
     "itk.draw(torchvision.models.resnet50(), (3, 224, 224))",
-    "torch.manual_seed(0)\n"
-    "model = itk.XResNet(1, [1, 1], c_out=10, act_cls=itk.Mish)\n"
-    "bench = itk.workbench(itk.Learner(model, itk.sample_data(), seed=0), epochs=4)\n"
-    "bench",
+    """class Pause(itk.Callback):
+    at = None
+    def after_step(self, learn):
+        if self.at and len(learn.history.step_rows) >= self.at:
+            time.sleep(2)
+
+def learner(name, **options):
+    torch.manual_seed(0)
+    model = itk.XResNet(1, [1, 1], c_out=10, act_cls=itk.Mish, widths=[32, 64])
+    return itk.Learner(model, data, seed=0, run_dir=f"runs/{name}", progress=False, **options)
+
+data, pause = itk.sample_data(), Pause()
+learner("sgd", optimizer="sgd").fit_one_cycle(4, 0.1)
+learner("adamw", optimizer="adamw").fit_one_cycle(4, 0.01)
+learn = learner("ranger", callbacks=[pause])""",
+    "bench = itk.workbench(learn, epochs=4)\nbench",
 ]
 TABS = {
     "data": "Data",
@@ -30,6 +41,7 @@ TABS = {
     "schedule": "Schedule",
     "train": "Train",
     "mistakes": "Mistakes",
+    "runs": "Runs",
 }
 IN_THE_MANUAL = {
     "diagram-resnet50": "Light",
@@ -37,20 +49,46 @@ IN_THE_MANUAL = {
     "workbench-schedule": "Light",
     "workbench-train": "Dark",
     "workbench-mistakes": "Light",
+    "workbench-runs": "Light",
+    "workbench-steering": "Light",
 }
 
 
-def work_through(lab):
-    """Press each tab's button, as a user would."""
-    for tab, button, done in [
-        ("Find LR", "Run sweep", "bench.finder.lr is not None"),
-        ("Train", "Train", "len(bench.learn.history.frame) == 4 and not bench.learn.busy"),
-        ("Mistakes", "Look at mistakes", "bench.mistakes.saved_html != ''"),
-    ]:
-        lab.page.get_by_role("tab", name=tab).click()
-        lab.page.get_by_role("button", name=button).first.click()
-        until(lambda done=done: lab.value(done), 300)
+def train(lab, **fields):
+    lab.tab("Train")
+    for label, text in fields.items():
+        lab.type(label, text)
+    fits = lab.value("len(learn.run.records)")
+    lab.press("Train")
+    until(lambda: lab.value("len(learn.run.records)") > fits)
+
+
+def wait(lab):
+    until(lambda: not lab.value("learn.busy"), 300)
+
+
+def work_through(lab, folder):
+    """Press each tab's buttons, as a user would."""
+    lab.tab("Find LR")
+    lab.press("Run sweep")
+    until(lambda: lab.value("bench.finder.lr is not None"), 300)
+    suggestion = str(lab.value("bench.finder.lr"))
+    train(lab, Epochs="2")
+    wait(lab)
+    train(lab, **{"Peak LR": "1.5", "Epochs": "1"})
+    wait(lab)
+    lab.press("Undo")
+    until(lambda: lab.value("len(learn.run.fits)") == 1)
+    lab.value("setattr(pause, 'at', 170)")
+    train(lab, **{"Peak LR": suggestion, "Epochs": "4"})
+    until(lambda: lab.value("len(learn.history.step_rows)") >= 170)
+    lab.page.locator(".itk-panel").first.screenshot(path=folder / "workbench-steering-Light.png")
+    lab.value("setattr(pause, 'at', None)")
+    wait(lab)
     lab.value("bench.plotter.overlay(itk.one_cycle(0.06), 'one cycle') or True")
+    lab.tab("Runs")
+    for name in ("adamw", "ranger", "sgd"):
+        lab.page.get_by_role("checkbox", name=f"Choose {name}").click()
 
 
 def photograph(lab, theme, folder):
@@ -58,27 +96,27 @@ def photograph(lab, theme, folder):
     lab.page.wait_for_timeout(2000)
     diagram, bench = (
         lab.page.locator(".jp-CodeCell").nth(cell).locator(".jp-OutputArea-output").first
-        for cell in (0, 1)
+        for cell in (0, 2)
     )
     diagram.screenshot(path=folder / f"diagram-resnet50-{theme}.png")
     for name, tab in TABS.items():
-        lab.page.get_by_role("tab", name=tab).click()
-        lab.page.wait_for_timeout(500)
-        bench.screenshot(path=folder / f"workbench-{name}-{theme}.png")
+        lab.tab(tab)
+        lab.page.wait_for_timeout(1500)
+        (bench if name == "train" else bench.locator(".widget-tab")).screenshot(
+            path=folder / f"workbench-{name}-{theme}.png"
+        )
 
 
 with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
     shots = Path(sys.argv[1] if sys.argv[1:] else scratch)
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    cells = [nbformat.v4.new_code_cell(source) for source in CELLS]
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), f"{scratch}/shots.ipynb")
     browser = playwright.chromium.launch(
         executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
     )
     with running_lab(browser, Path(scratch)) as lab:
+        lab.write("shots.ipynb", *CELLS)
         lab.open("shots.ipynb")
         lab.command("notebook:run-all-cells")
-        work_through(lab)
+        work_through(lab, shots)
         for theme in ("Light", "Dark"):
             photograph(lab, theme, shots)
     for name, theme in IN_THE_MANUAL.items():

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager
 
+import nbformat
 from jupyter_client import BlockingKernelClient
 
 OFFLINE = [
@@ -20,6 +21,7 @@ OFFLINE = [
     "--LabApp.extension_manager=readonly",
     "--LabApp.expose_app_in_browser=True",
 ]
+SESSION = "jupyterapp.shell.currentWidget.sessionContext"
 SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -38,8 +40,10 @@ def until(condition, seconds=60):
 class Lab:
     """`page` shows the notebook; `value` asks its kernel."""
 
-    def __init__(self, page, url, runtime):
-        self.page, self.url, self.runtime, self.client = page, url, runtime, None
+    def __init__(self, page, url, folder):
+        self.page, self.url, self.folder, self.client = page, url, folder, None
+        self._kernel, self.script_errors = None, []
+        page.on("pageerror", lambda error: self.script_errors.append(error.stack))
         self.outside_requests = []
         page.route(lambda address: not address.startswith("http://127.0.0.1:"), self._refuse)
         page.set_default_timeout(60_000)
@@ -48,21 +52,68 @@ class Lab:
         self.outside_requests.append(route.request.url)
         route.abort()
 
+    def write(self, name, *cells):
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        cells = [nbformat.v4.new_code_cell(source) for source in cells]
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.folder / name)
+
+    def run(self, *cells, wait=True):
+        """Run cells by number, or by their source in place of the last."""
+        script = """async ([cell, wait]) => {
+            const notebook = jupyterapp.shell.currentWidget.content;
+            const isSource = typeof cell === "string";
+            notebook.deselectAll();
+            notebook.activeCellIndex = isSource ? notebook.widgets.length - 1 : cell;
+            if (isSource) notebook.activeCell.model.sharedModel.setSource(cell);
+            const running = jupyterapp.commands.execute("notebook:run-cell");
+            if (wait) await running;
+        }"""
+        for cell in cells:
+            self.page.evaluate(script, [cell, wait])
+        errors = self.page.locator('[data-mime-type="application/vnd.jupyter.error"]')
+        assert errors.all_inner_texts() == []
+
+    def kernel(self, action):
+        """`restart`, `interrupt` or `shutdown`."""
+        calls = {"restart": "restartKernel()", "interrupt": "session.kernel.interrupt()"}
+        call = calls.get(action, "shutdown()")
+        self.page.evaluate(f"async () => {{ await {SESSION}.{call} }}")
+
     def open(self, name):
         self.page.goto(self.url.replace("/?", f"/doc/tree/{name}?"))
         self.page.wait_for_selector(".jp-Notebook .jp-Cell")
-        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.ready")
+        self.page.evaluate(f"{SESSION}.ready")
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
         self.page.wait_for_selector('.jp-Notebook-ExecutionIndicator[data-status="idle"]')
+
+    def tab(self, name):
+        self.page.get_by_role("tab", name=name, exact=True).click()
+
+    def button(self, name):
+        return self.page.locator(".itk-panel").get_by_role("button", name=name, exact=True)
+
+    def press(self, name):
+        self.button(name).click()
+
+    def field(self, label):
+        return self.page.get_by_label(label, exact=True).locator("visible=true")
+
+    def type(self, label, text):
+        self.field(label).fill(text)
+        self.field(label).press("Enter")
 
     def command(self, name, **arguments):
         script = "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }"
         self.page.evaluate(script, [name, arguments])
 
     def value(self, expression):
-        if self.client is None:
-            self.client = BlockingKernelClient()
-            self.client.load_connection_file(str(next(self.runtime.glob("kernel-*.json"))))
+        kernel = self.page.evaluate(f"{SESSION}.session.kernel.id")
+        if kernel != self._kernel:
+            if self.client:
+                self.client.stop_channels()
+            self.client, self._kernel = BlockingKernelClient(), kernel
+            file = self.folder / f".jupyter/runtime/kernel-{kernel}.json"
+            self.client.load_connection_file(str(file))
             self.client.start_channels(iopub=False, stdin=False, hb=False)
         reply = self.client.execute(
             "", silent=True, user_expressions={"it": expression}, reply=True, timeout=120
@@ -95,7 +146,7 @@ def running_lab(browser, folder, **page_options):
         info = home / "runtime" / f"jpserver-{server.pid}.json"
         port = json.loads(until(lambda: info.exists() and info.read_text()))["port"]
         page = browser.new_page(**{"viewport": {"width": 1060, "height": 1400}} | page_options)
-        lab = Lab(page, f"http://127.0.0.1:{port}/?token={token}", home / "runtime")
+        lab = Lab(page, f"http://127.0.0.1:{port}/?token={token}", folder)
         yield lab
     finally:
         if lab and lab.client:

@@ -19,7 +19,7 @@ def control(explorer, label):
 
 def click(explorer, path):
     assert f'data-path="{path}"' in explorer._picture.html
-    explorer._picture._handle_custom_msg({"path": path}, [])
+    explorer._picture.receive({"path": path})
 
 
 @pytest.fixture
@@ -92,3 +92,21 @@ def test_names_stay_text():
     explorer = network_explorer(model)
     explorer.selected = "<img src=x>"
     assert "<img src=x" not in explorer._details.value + explorer._picture.html
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_every_search_result_opens_a_block_that_shows_it(model, depth):
+    explorer = network_explorer(model, (3, 32, 32))
+    explorer.depth, explorer.search = depth, "stage2*"
+    for index, path in enumerate(explorer.matches, 1):
+        control(explorer, "Layer").index = index
+        assert explorer.selected == path
+        assert f'data-path="{path}"' in explorer._picture.html or explorer.opened == path
+
+
+def test_nan_weights_are_named(model):
+    explorer = network_explorer(model, BATCH)
+    assert "NaN" not in explorer.saved_html
+    nn.init.constant_(model.stem[1].conv.weight, torch.nan)
+    explorer.refresh()
+    assert "stem.1.conv.weight hold NaN" in explorer.saved_html

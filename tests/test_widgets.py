@@ -1,18 +1,65 @@
 """The widgets' state, driven through their controls. `test_jupyter` does so in a browser."""
 
 import gc
+import itertools
+import re
 import threading
+import weakref
+from contextlib import contextmanager
+from pathlib import Path
 
+import ipywidgets
 import numpy as np
 import pytest
 import torch
-from helpers import After, point_learner, same_weights, tiny_cnn
+from helpers import After, point_learner, same_weights, save, tiny_cnn
+from hypothesis import given
+from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from sklearn.metrics import confusion_matrix
 from torch import nn
 
 import imgtoolkit as itk
-from imgtoolkit.widgets.schedule import KINDS
+from imgtoolkit.widgets.base import POLLER
+from imgtoolkit.widgets.shapes import KINDS, Shape, read_shape
+
+
+@pytest.fixture(autouse=True)
+def no_views_left():
+    yield
+    for panel in list(POLLER.panels):
+        panel.close()
+
+
+@contextmanager
+def paused_fit(step, epochs=2, **options):
+    """A workbench whose fit waits after `step` until the block ends, and is then waited for."""
+    paused, go_on = threading.Event(), threading.Event()
+    learn = point_learner(
+        callbacks=[After(step, lambda _: (paused.set(), go_on.wait(60)))], **options
+    )
+    bench = itk.workbench(learn, epochs=epochs)
+    bench.finder.rate.value = 0.02
+    bench.training.job.start_button.click()
+    assert paused.wait(60)
+    POLLER.sync()
+    try:
+        yield bench
+    finally:
+        go_on.set()
+        bench.training.job.wait()
+
+
+def press(view, control):
+    assert not control.disabled
+    control.click()
+    view.job.wait()
+    assert view.job.error is None and not view.message.value
+
+
+def repeats(bench, **options):
+    exec(bench.code, names := {"learn": point_learner(**options)})
+    return same_weights(names["learn"].model, bench.learn.model)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -38,7 +85,36 @@ def test_pins_and_overlays(tmp_path):
     assert pinned.equals(plotter.curve["lr"]) and np.allclose(past, history.steps["lr"])
     assert np.allclose(stepped, np.repeat([0.1, 0.01, 0.001], 2))
     plotter.run_box.value = str(tmp_path / "<b>")
-    assert "&lt;b&gt; has no steps.csv" in plotter.message.value
+    assert "&lt;b&gt; is not a folder" in plotter.message.value
+    plotter.epochs = 6
+    assert [len(curve) for curve in plotter.pinned.values()] == [12, 12]
+    plotter.clear_button.click()
+    assert (plotter.pinned, plotter.torch_box.value, plotter.run_box.value) == ({}, "none", "")
+
+
+@pytest.mark.parametrize("typed", ["-1", "", "nan", "1e999", "fast", "1,5"])
+def test_a_bad_value_is_refused_and_changes_nothing(typed):
+    plotter = itk.schedule_plotter()
+    code = plotter.code
+    for field in (plotter.peak, plotter.final, plotter.warm, plotter.epoch_box, plotter.step_box):
+        before = field.value
+        field.set_state({"value": typed})
+        assert "must be" in plotter.message.value and (field.value, plotter.code) == (before, code)
+
+
+shares = st.integers(0, 100).map(lambda n: n / 100)
+
+
+@given(st.sampled_from(KINDS), shares, shares, shares.filter(lambda done: done < 1))
+def test_a_shape_reads_back_and_its_rest_carries_on_without_a_jump(kind, warm, turn, done):
+    shape = Shape(lr=0.1, warm=warm, pct_start=turn).changed(kind=kind, momentum=0.9)
+    schedule, rest = shape.schedule(), shape.rest(done)
+    assert read_shape(repr(schedule)).schedule().table().equals(schedule.table())
+    for progress, same in [(0, done), (1, 1)]:
+        assert rest.schedule()(progress) == pytest.approx(schedule(same), rel=0.01)
+        assert rest.schedule().momentum(progress) == pytest.approx(
+            schedule.momentum(same), abs=1e-3
+        )
 
 
 def test_a_hundred_updates_leak_no_figure_or_thread():
@@ -60,26 +136,179 @@ def test_a_hundred_updates_leak_no_figure_or_thread():
 
 
 def test_stop_resume_refusal_and_the_script():
-    paused, go_on = threading.Event(), threading.Event()
-    learn = point_learner(callbacks=[After(4, lambda _: (paused.set(), go_on.wait(60)))])
-    bench = itk.workbench(learn, epochs=2)
-    bench.finder.slider.value = 0.02
-    bench.training.job.start_button.click()
-    assert paused.wait(60)
-    bench.finder.job.start_button.click()
-    assert "busy" in bench.finder.job.message.value
-    with pytest.raises(RuntimeError, match="busy"):
-        learn.fit(1)
-    bench.training.job.stop_button.click()
-    go_on.set()
-    bench.training.job.wait()
-    for steps in (4, 12):
-        assert len(learn.history.steps) == steps and learn.history.steps["lr"].max() == 0.02
-        exec(bench.code, names := {"learn": point_learner()})
-        assert same_weights(names["learn"].model, learn.model)
-        bench.plotter.lr = 0.5
-        bench.training.resume_button.click()
-        bench.training.job.wait()
+    with paused_fit(4) as bench:
+        learn = bench.learn
+        bench.finder.job.start_button.click()
+        assert "busy" in bench.finder.job.message.value
+        with pytest.raises(RuntimeError, match="busy"):
+            learn.fit(1)
+        bench.training.job.start_button.click()
+        bench.training.job.stop_button.click()
+    assert len(learn.history.steps) == 4 and learn.history.steps["lr"].max() == 0.02
+    assert (
+        repeats(bench) and bench.finder.job.message.value == bench.training.job.message.value == ""
+    )
+    bench.plotter.lr = 0.5
+    planned = bench.plotter.curve["lr"].tolist()
+    press(bench.training, bench.training.resume_button)
+    assert learn.history.steps["lr"].tolist() == [0.02] * 4 + planned and planned[0] == 0.5
+    assert len(learn.history.steps) == 12 and repeats(bench)
+
+
+def test_edits_between_two_steps_all_count_and_keep_the_future_in_place():
+    with paused_fit(6, epochs=4) as bench:
+        bench.plotter.peak.value, bench.plotter.momentum.value = 0.01, 0.8
+    steps = bench.learn.history.steps
+    assert steps["lr"][6:18].tolist() == [0.01] * 12 and steps["lr"][19] < 0.01
+    assert set(steps["momentum"][6:]) == {0.8} and repeats(bench)
+
+
+def test_extend_and_cool_down():
+    with paused_fit(7, epochs=8) as bench:
+        bench.training.extend_button.click()
+        assert bench.plotter.epochs == bench.training.epochs == 10
+        bench.training.epoch_box.value = 1
+        assert "from 2 to" in bench.training.message.value and bench.training.epoch_box.value == 10
+        bench.training.cool_button.click()
+    assert bench.learn.history.steps["lr"][7:].tolist() == itk.cosine(0.02).table(5)["lr"].tolist()
+    assert bench.learn.run.status == "finished" and repeats(bench)
+
+
+@pytest.mark.parametrize(("answer", "steps"), [(0, 12), (1, 16), (2, 12), (3, 4)])
+def test_train_asks_what_to_do_with_a_stopped_fit(answer, steps):
+    learn = point_learner()
+    learn.fit(2, 0.01, callbacks=[After(4)])
+    view = itk.workbench(learn).training
+    press(view, view.job.start_button)
+    assert view.question.is_open and len(learn.history.steps) == 4
+    press(view, view.question.buttons[answer])
+    assert not view.question.is_open and len(learn.history.steps) == steps
+    assert len(learn.run.undone) == (answer == 2)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda progress: 0.01 * (1 - progress) ** 2,
+        lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5),
+        lambda optimizer: torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer),
+        itk.join_schedules([0.01, itk.one_cycle(0.02)]),
+    ],
+)
+def test_a_schedule_that_the_plotter_cannot_make_is_followed_until_it_is_edited(schedule):
+    learn, whole = point_learner(), point_learner()
+    whole.fit(3, schedule)
+    learn.fit(3, schedule, callbacks=[After(4)])
+    bench = itk.workbench(learn)
+    assert bench.plotter.kind.value == "points"
+    press(bench.training, bench.training.resume_button)
+    assert same_weights(learn.model, whole.model)
+    learn.fit(3, schedule, callbacks=[After(20)])
+    bench.plotter.points.value = "0: 0.002, 1: 0.002"
+    press(bench.training, bench.training.resume_button)
+    assert set(learn.history.steps["lr"][20:]) == {0.002}
+
+
+def test_a_workbench_that_is_made_again_shows_the_same(tmp_path):
+    with paused_fit(4, run_dir=tmp_path / "run") as bench:
+        during = itk.workbench(bench.learn, epochs=2)
+        assert during.network.diagram.html() == bench.network.diagram.html()
+    assert repeats(during, run_dir=tmp_path / "again")
+    bench.plotter.kind.value, bench.plotter.epochs = "one cycle", 7
+    press(bench.training, bench.training.branch_button)
+    bench.training.branch_box.value = "original"
+    press(bench.mistakes, bench.mistakes.job.start_button)
+    again = itk.workbench(bench.learn, epochs=2)
+    assert "branch 1" in again.training.saved_html and again.plotter.epochs == 7
+    for name in ("plotter", "training", "mistakes", "finder"):
+        assert (
+            getattr(again, name).saved_html
+            == getattr(bench, name).saved_html
+            == getattr(during, name).saved_html
+        )
+
+
+def test_a_fresh_learner_shows_its_folders_run_and_trains_on(tmp_path):
+    point_learner(run_dir=tmp_path).fit(2, itk.one_cycle(0.05))
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    bench = itk.workbench(point_learner(run_dir=tmp_path), epochs=1)
+    assert "finished" in bench.training.bar.value and bench.schedule(0.3) == 0.05
+    assert "not the saved run" in bench.saved_html
+    assert files == {path: path.read_bytes() for path in files}
+    press(bench.training, bench.training.job.start_button)
+    assert len(bench.learn.history.frame) == 3 and repeats(bench)
+
+
+def test_the_workbench_starts_from_the_last_sweep():
+    learn = point_learner(optimizer="adamw")
+    sweep = learn.lr_find(trials=False)
+    bench = itk.workbench(learn)
+    assert bench.lr == bench.finder.lr == sweep.suggestion and bench.finder.sweep is sweep
+
+
+def test_network_and_mistakes_are_current_or_say_that_they_are_not():
+    bench = itk.workbench(learn := point_learner())
+    bench.mistakes.refresh()
+    bench.tabs.selected_index = 4
+    learn.fit(2, 0.01)
+    POLLER.sync()
+    assert (
+        bench.saved_html.count("before training")
+        == bench.saved_html.count("has changed since")
+        == 2
+    )
+    for index in (1, 5):
+        bench.tabs.selected_index = index
+        bench.mistakes.job.wait()
+    assert bench.saved_html.count("after 2 epochs") == 2 and "has changed" not in bench.saved_html
+
+
+@pytest.mark.parametrize(
+    "make", ["workbench", "training_view", "lr_finder", "mistakes", "network_explorer"]
+)
+def test_a_closed_view_frees_its_model_and_its_widgets(make):
+    def count():
+        gc.collect()
+        return sum(
+            issubclass(type(item), ipywidgets.Widget) and item.comm is not None
+            for item in gc.get_objects()
+        )
+
+    before, learn = count(), point_learner(optimizer="sgd")
+    model = weakref.ref(learn.model)
+    view = getattr(itk, make)(learn.model if make == "network_explorer" else learn)
+    if make == "workbench":
+        view.plotter.lr = 1e30
+        view.training.start()
+        view.training.job.wait()
+        view.training.branch()
+        view.training.job.wait()
+    view.close()
+    del learn
+    assert count() == before and model() is None
+
+
+def test_the_run_browser_sorts_compares_and_opens(tmp_path, photos):
+    data = itk.ImageData.from_folder(photos, size=16, batch_size=16)
+    for name, lr in [("<i>slow", 1e-5), ("deep/fast", 0.01)]:
+        model = itk.XResNet(1, [1], c_out=3, widths=[4], stem_stride=4)
+        itk.Learner(model, data, run_dir=tmp_path / name, seed=0).fit(1, lr, progress=False)
+    browser, orders = itk.run_browser(tmp_path), []
+    for _ in range(2):
+        browser.listing.receive({"key": "sort:run"})
+        orders.append(
+            browser.listing.html.index("&lt;i&gt;slow") < browser.listing.html.index("deep/fast")
+        )
+    assert orders == [True, False] and "<i>" not in browser.saved_html
+    browser.selected = ["<i>slow"]
+    browser.listing.receive({"key": f"choose:{(tmp_path / 'deep/fast').as_uri()}"})
+    assert [run.path.name for run in browser.selected] == ["<i>slow", "fast"]
+    assert "constant(1e-05)" in browser.settings.html and "seed" not in browser.settings.html
+    assert "deep/fast" in browser.curves.html and "<i>" not in browser.saved_html
+    browser.listing.receive({"key": f"open:{(tmp_path / 'deep/fast').as_uri()}"})
+    assert same_weights(browser.opened.learn.model, model)
+    with pytest.raises(ValueError, match="not one of the runs"):
+        browser.selected = ["other"]
 
 
 def test_an_error_shows_in_the_widget():
@@ -96,7 +325,7 @@ def test_mistakes_show_the_right_files(photos):
     said = torch.cat([learn.model.eval()(x).argmax(1) for x, _ in data.valid]).cpu()
     true = torch.cat([y for _, y in data.valid]).cpu()
     assert np.array_equal(view.result.confusion(), confusion_matrix(true, said))
-    view.matrix._handle_custom_msg({"key": f"{true[0]},{said[0]}"}, [])
+    view.matrix.receive({"key": f"{true[0]},{said[0]}"})
     paths = data.frame.query("split == 'valid'")["path"][
         ((true == true[0]) & (said == said[0])).numpy()
     ]
@@ -113,3 +342,37 @@ def test_mistakes_with_a_thousand_classes_or_several_labels():
     hot, logits = torch.tensor([[1.0, 1, 0], [0, 0, 1]]), torch.tensor([[1.0, -1, 1], [-1, -1, -1]])
     view = itk.mistakes(itk.Learner(nn.Identity(), ([], [(logits, hot)])))
     assert set(view.result.cells) == {("0", "0"), ("1", "2"), ("2", "(nothing)")}
+
+
+def test_pages_show_every_image_of_a_pair_by_its_path_below_the_root(tmp_path):
+    names = [f"Tomato leaf with {when} blight, seen from above" for when in ("early", "late")]
+    for split, name, i in itertools.product(["train", "val"], names, range(40)):
+        save(
+            tmp_path / split / name / f"batch{i % 2}" / f"{i // 2}.png", (i, len(name), len(split))
+        )
+    view = itk.mistakes(itk.Learner(tiny_cnn(2), itk.ImageData.from_folder(tmp_path, size=8)))
+    view.pairs.index, pages = 1, ""
+    for _ in range(3):
+        pages += view.pictures.html
+        view.next_button.click()
+    paths = [Path(path).relative_to(tmp_path).as_posix() for path in view.rows["path"]]
+    assert view.next_button.disabled and pages.count("<img") == len(paths) == 40
+    assert all(path in pages for path in paths) and str(tmp_path) not in pages
+    assert len(set(re.findall('scope="row"[^>]*>([^<]*)', view.matrix.html))) == 2
+
+
+def test_twenty_labels_all_show():
+    hot = torch.eye(20)
+    view = itk.mistakes(itk.Learner(nn.Identity(), ([], [(-torch.ones(20, 20), hot)])))
+    assert view.matrix.html.count("<button") == 20 and "most confused of" not in view.saved_html
+
+
+def test_legends_cover_no_curve():
+    learn = point_learner(metrics=["accuracy", "f1_macro"])
+    for figure in (learn.lr_find().plot(), learn.fit(3, 0.01).plot()):
+        figure.draw_without_rendering()
+        boxes = [axes.get_legend().get_window_extent() for axes in figure.axes if axes.get_legend()]
+        assert boxes and all(box.x1 <= figure.bbox.x1 and box.y1 <= figure.bbox.y1 for box in boxes)
+        assert not any(
+            box.fully_overlaps(axes.bbox.padded(-1)) for box in boxes for axes in figure.axes
+        )

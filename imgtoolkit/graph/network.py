@@ -133,7 +133,7 @@ class Network(Wired):
         return draw(self, example, depth=depth, direction=direction, color_by=color_by, width=width)
 
     def _repr_html_(self) -> str | None:
-        return None if self._plan is None else self.draw().html()
+        return None if self._plan is None else self.draw().notebook_html()
 
 # %% ../../nbs/graph/network.ipynb #c17ea7f5
 def to_module(node: Any, path: str) -> nn.Module:

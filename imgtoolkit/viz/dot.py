@@ -30,23 +30,35 @@ from imgtoolkit.viz.flowchart import (
     text_width,
 )
 from .layout import lay_out
-from .scene import HEADING_SIZE, Placed, Scene, to_file_bytes, to_svg
+from .scene import HEADING_SIZE, Placed, Scene, most_width, to_file_bytes, to_svg
 from .tables import as_text_block, text_html
 
 # %% ../../nbs/viz/dot.ipynb #e2d9af88
 _STYLE = (
     "<style>style+.itk-diagram .itk-inline{display:block!important}"
     "style+.itk-diagram .itk-image{display:none!important}"
-    ".itk-diagram summary{cursor:pointer;display:list-item}</style>"
+    ".itk-diagram summary{cursor:pointer;display:list-item}"
+    "style+.itk-diagram:has(.itk-narrow){container-type:inline-size}"
+    "@container (width<780px){.itk-wide{display:none}.itk-narrow{display:block!important}}"
+    "</style>"
 )
 
 
-def _picture_html(scene: Scene, title: str) -> str:
+_NARROW = 540
+
+
+def _picture_html(scene: Scene, title: str, narrow: Scene | None) -> str:
+    inline = to_svg(scene, title, ground=False)
+    if narrow:
+        inline = (
+            f'<div class="itk-wide">{inline}</div><div class="itk-narrow" style="display:none">'
+            f"{to_svg(narrow, title, ground=False)}</div>"
+        )
     image = base64.b64encode(to_svg(scene, title, ground=True).encode()).decode()
     return (
         '<div style="overflow-x:auto;line-height:0;margin:3px 0 7px">'
-        f'<div class="itk-inline" style="display:none">{to_svg(scene, title, ground=False)}</div>'
-        f'<img class="itk-image" alt="{text_html(title)}" style="max-width:none" '
+        f'<div class="itk-inline" style="display:none">{inline}</div>'
+        f'<img class="itk-image" alt="{text_html(title)}" style="max-width:{most_width(scene)}" '
         f'src="data:image/svg+xml;base64,{image}"></div>'
     )
 
@@ -127,10 +139,19 @@ class Drawing:
 
     def html(self) -> str:
         """An HTML fragment that needs no script and no network."""
+        return self._html(wrap_narrow=False)
+
+    def notebook_html(self) -> str:
+        """The same, with shorter rows in reserve for a narrow pane."""
+        return self._html(wrap_narrow=True)
+
+    def _html(self, *, wrap_narrow: bool) -> str:
         parts, height = [], 0.0
         for index, (panel, scene) in enumerate(zip(self._panels, self._scenes, strict=True)):
             title = f"<b>{text_html(panel.title)}</b>{text_html(panel.heading[len(panel.title) :])}"
-            picture = _picture_html(scene, panel.heading or "Graph")
+            wraps = wrap_narrow and self._direction == "LR" and scene.width > _NARROW
+            narrow = lay_out(panel.chart, "LR", _NARROW) if wraps else None
+            picture = _picture_html(scene, panel.heading or "Graph", narrow)
             height += scene.height + 32
             if index == 0:
                 parts.append(f"<div>{title}</div>{picture}")
@@ -182,7 +203,7 @@ class Drawing:
         return path
 
     def _repr_html_(self) -> str:
-        return self.html()
+        return self.notebook_html()
 
     def __repr__(self) -> str:
         headings = "; ".join(panel.heading for panel in self._panels if panel.heading)

@@ -43,4 +43,4 @@ def png_tag(png: bytes, alt: str) -> str:
 # %% ../../nbs/viz/figures.ipynb #10c83407
 def plain_text(text: object) -> str:
     """`text` as matplotlib will show it literally."""
-    return str(text).replace("$", r"\$")
+    return str(text).encode(errors="replace").decode().replace("$", r"\$")

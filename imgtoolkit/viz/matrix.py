@@ -9,10 +9,10 @@ __all__ = ['matrix_html']
 import numpy as np
 import pandas as pd
 
+from .labels import distinct_labels
 from .tables import as_text_block, text_html
 
 # %% ../../nbs/viz/matrix.ipynb #2a8b6894
-_NAME_LENGTH = 22
 _COLUMN_NAME = (
     '<th scope="col" style="padding:2px;vertical-align:bottom;font-weight:normal">'
     '<span style="writing-mode:vertical-rl">{}</span></th>'
@@ -21,26 +21,25 @@ _ROW_NAME = '<th scope="row" style="padding:2px 6px;font-weight:normal;white-spa
 _BUTTON = (
     "border:0;background:none;color:inherit;font:inherit;cursor:pointer;width:100%;padding:3px"
 )
-_CELL = "padding:0;min-width:28px;text-align:center;border:1px solid #8884"
+_CELL = "padding:0;min-width:22px;text-align:center;border:1px solid #8884"
 _TABLE = "font-size:12px;margin:4px 0;border-collapse:collapse;table-layout:auto"
 
 
-def _name(name: object) -> str:
-    text = str(name)
-    return text_html(text if len(text) <= _NAME_LENGTH else f"{text[: _NAME_LENGTH - 1]}…")
+def matrix_html(counts: pd.DataFrame, *, buttons: bool = False, chosen: object = None) -> str:
+    """Rows are labels and columns predictions. A button's `data-key` is "row,column".
 
-
-def matrix_html(counts: pd.DataFrame, *, buttons: bool = False) -> str:
-    """Rows are labels and columns predictions. A button's `data-key` is "row,column"."""
+    `chosen` is the `(label, predicted)` to outline.
+    """
     values, names = counts.to_numpy(), list(counts.index)
     top_hit, top_miss = (
         max(1, values.diagonal().max()),
         max(1, (values - np.diag(values.diagonal())).max()),
     )
-    header = "".join(_COLUMN_NAME.format(_name(name)) for name in names)
+    labels = list(map(text_html, distinct_labels(names)))
+    header = "".join(map(_COLUMN_NAME.format, labels))
     rows = [f'<tr><th style="vertical-align:bottom">label ↓ &nbsp; predicted →</th>{header}</tr>']
     for i, true in enumerate(names):
-        cells = [_ROW_NAME.format(_name(true))]
+        cells = [_ROW_NAME.format(labels[i])]
         for j, count in enumerate(values[i]):
             shade = (
                 f"0,114,178,{0.55 * count / top_hit:.2f}"
@@ -52,6 +51,7 @@ def matrix_html(counts: pd.DataFrame, *, buttons: bool = False) -> str:
                 attributes = f'data-key="{i},{j}" aria-label="{title}" style="{_BUTTON}"'
                 text = f"<button {attributes}>{count}</button>"
             look = f"{_CELL};background-color:rgba({shade})"
+            look += ";outline:2px solid;outline-offset:-2px" * ((true, names[j]) == chosen)
             cells.append(f'<td title="{title}" style="{look}">{text}</td>')
         rows.append(f'<tr style="background:none">{"".join(cells)}</tr>')
     return as_text_block(f'<table style="{_TABLE}">{"".join(rows)}</table>')
