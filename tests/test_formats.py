@@ -6,7 +6,8 @@ import shutil
 import pandas as pd
 import pytest
 import torch
-from helpers import TESTS, tiny_cnn
+from helpers import TESTS, points, tiny_cnn
+from torch import nn
 
 import imgtoolkit as itk
 
@@ -28,6 +29,59 @@ def test_a_run_folder_of_version_1_resumes(tmp_path):
     resumed = learn.fit(2, itk.cosine(0.05), resume=True)
     expected = json.loads((SAMPLES / "expected.json").read_text())
     assert resumed.steps["loss"].tolist() == pytest.approx(expected["losses"], abs=1e-3)
+
+
+def test_a_run_folder_of_version_1_is_read_listed_and_finished_with_nothing_retyped(tmp_path):
+    folder = shutil.copytree(SAMPLES / "run-v1", tmp_path / "run")
+    before, run = {file: file.read_bytes() for file in folder.iterdir()}, itk.Run.open(folder)
+    assert itk.list_runs(tmp_path).frame[["status", "epochs"]].values.tolist() == [["stopped", 1]]
+    pd.testing.assert_frame_equal(run.history.steps, pd.read_csv(folder / "steps.csv"))
+    with pytest.raises(ValueError, match=r"Pass model= .*; data= \(its ImageData or loaders\)\.$"):
+        run.learner()
+    learn = run.learner(tiny_cnn(seed=9), learner(None).data)
+    with pytest.raises(ValueError, match="begun by an older release"):
+        learn.undo()
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+    expected = json.loads((SAMPLES / "expected.json").read_text())["losses"]
+    assert learn.resume().steps["loss"].tolist() == pytest.approx(expected, abs=1e-3)
+    learn.fit(1)
+    learn.undo()
+    again = learner(folder).fit(2, itk.cosine(0.05), resume=True)
+    assert again == itk.Run.open(folder).history == learn.history
+
+
+def linear_learner(train, **options):
+    plain = {"precision": "fp32", "device": "cpu", "progress": False}
+    return itk.Learner(nn.Linear(8, 3), (points(train), points(41)), **plain, **options)
+
+
+def test_a_script_with_two_fits_of_version_1_resumes(tmp_path):
+    """The sample was stopped after step 7. The losses are those of its release."""
+    folder = shutil.copytree(SAMPLES / "two-fits-v1", tmp_path / "run")
+    assert [(fit.status, fit.first_step) for fit in itk.Run.open(folder).fits] == [
+        ("finished", 0),
+        ("stopped", 3),
+    ]
+    with pytest.raises(ValueError, match=r"mixup: was 0\.2"):
+        linear_learner(48, optimizer="adamw", run_dir=folder).fit(1, 0.01, resume=True)
+    learn = linear_learner(48, optimizer="adamw", mixup=0.2, run_dir=folder)
+    with pytest.warns(UserWarning, match="an older release kept only the last"):
+        assert len(learn.fit(1, 0.01, resume=True).steps) == 3
+    history = learn.fit(2, lambda opt: torch.optim.lr_scheduler.StepLR(opt, 1), resume=True)
+    expected = [1.313224, 1.267556, 1.047113, 1.246542, 1.217774, 1.024761, 1.240089, 1.211461]
+    assert history.steps["loss"].tolist() == pytest.approx([*expected, 1.039626], abs=1e-5)
+
+
+def test_a_compare_folder_of_version_1_is_reused(tmp_path):
+    folder = shutil.copytree(SAMPLES / "compare-v1", tmp_path / "compare")
+    (saved,) = (pd.read_csv(file).iloc[0] for file in folder.glob("*/*/history.csv"))
+    variants = {"a b": lambda: linear_learner(32, optimizer="sgd")}
+    frame = itk.compare(variants, 1, itk.cosine(0.1), seeds=2, folder=folder).frame
+    assert frame.loc[0, saved.index].tolist() == pytest.approx(saved.tolist(), rel=1e-12)
+    assert itk.list_runs(folder).frame["status"].tolist() == ["finished"] * 2
+    with pytest.raises(ValueError, match="schedule: was cosine"):
+        itk.compare(variants, 1, itk.cosine(0.2), seeds=1, folder=folder)
 
 
 def test_a_classifier_of_version_1_predicts_as_it_did():

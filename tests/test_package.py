@@ -1,15 +1,25 @@
 """The package's shape: floors, lazy names, the manual's reference, and the wheel."""
 
 import ast
+import copy
+import doctest
 import inspect
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
+import time
+import urllib.request
 from importlib.util import resolve_name
 
 import networkx as nx
 import pytest
-from helpers import TESTS, python
+import torch
+from helpers import TESTS, python, tiny_cnn
+from lab import OFFLINE
+from torch import nn
 
 import imgtoolkit as itk
 
@@ -147,3 +157,40 @@ def test_a_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
     assert "A tour of imgtoolkit" in json.loads(tour.read_text())["cells"][0]["source"][0]
     tour.write_text("my edits")
     assert "your copy" in python(*lab, cwd=tmp_path) and tour.read_text() == "my edits"
+
+
+def test_the_docstrings_examples_run(photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = itk.ImageData.from_folder(shutil.copytree(photos, "photos"), size=16, device="cpu")
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for name, call in public_calls():
+        learn = itk.Learner(model := tiny_cnn(), data, progress=False)
+        known = {"itk": itk, "torch": torch, "nn": nn, "copy": copy}
+        known |= {"data": data, "model": model, "learn": learn}
+        test = doctest.DocTestParser().get_doctest(inspect.getdoc(call) or "", known, name, "", 0)
+        for example in test.examples:  # progress is printed, and differs from run to run
+            example.want = example.want or "..."
+        runner.run(test)
+    assert runner.tries > 100 and not runner.failures
+
+
+def test_lab_starts_on_loopback_with_a_token_also_for_root(tmp_path):
+    home = {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    command = [sys.executable, "-m", "imgtoolkit", "lab", "--port=0"]
+    command += [option for option in OFFLINE if option != "--allow-root"]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | home) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while not (found := list(tmp_path.glob("RUNTIME/jpserver-*-open.html"))):
+                assert server.poll() is None and time.monotonic() < deadline
+                time.sleep(0.2)
+            (file,) = found[0].parent.glob("jpserver-*.json")
+            about = json.loads(file.read_text())
+            status = f"http://127.0.0.1:{about['port']}/api/status"
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            assert about["hostname"] == "127.0.0.1" and about["token"]
+            assert direct.open(f"{status}?token={about['token']}", timeout=60).status == 200
+            with pytest.raises(urllib.error.HTTPError, match="403"):
+                direct.open(status, timeout=60)
+        finally:
+            server.kill()

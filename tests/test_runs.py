@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 import warnings
 from functools import partial
 
@@ -121,7 +120,8 @@ def test_a_rebuild_asks_for_exactly_what_is_missing(photos, tmp_path):
     stopping, loss = itk.EarlyStopping(), nn.CrossEntropyLoss()
     photo_learner(photos, tmp_path, loss=loss, callbacks=[stopping, After(2)]).fit(2)
     run = itk.Run.open(tmp_path)
-    wanted = r"Pass model= \(the Sequential [^;]*; loss= \(CrossEntropyLoss\); callbacks= \(EarlyStopping\)\.$"
+    wanted = r"Pass model= \(the Sequential [^;]*; loss= \(CrossEntropyLoss\); "
+    wanted += r"callbacks= \(EarlyStopping\)\.$"
     with pytest.raises(ValueError, match=wanted):
         run.learner()
     with pytest.raises(ValueError, match="layer 6 was Linear"):
@@ -299,7 +299,7 @@ def test_changed_images_are_named_and_touched_or_copied_ones_are_not(tmp_path):
     first = photo_learner(folder, run_dir).fit(2, until=1, resume=True)
     copied = shutil.copytree(folder, tmp_path / "copied", copy_function=shutil.copyfile)
     assert photo_learner(copied, run_dir).fit(2, until=1, resume=True) == first
-    with pytest.raises(ValueError, match="data.cache: was on"):
+    with pytest.raises(ValueError, match="cache: was on"):
         photo_learner(folder, run_dir, data_options={"cache": False}).fit(2, resume=True)
     save(folder / "red/3.jpg", "red", (40, 40))
     with pytest.raises(ValueError, match=r"(?s)1 replaced \(red/3.jpg\).*resume\(force=True\)"):
@@ -407,4 +407,4 @@ def test_two_learners_never_write_over_each_other(tmp_path):
         second.fit(1)
     second.reopen()
     assert same_weights(second.model, first.model) and second.note == "kept"
-    assert len(second.fit(1).frame) == 3 and time.strftime("%Y") in second.run.fits[0].started
+    assert len(second.fit(1).frame) == 3

@@ -96,7 +96,7 @@ def test_a_replan_spans_the_remaining_steps_wherever_it_comes_from(run_dir):
         (live := learner()).fit(2, 0.05, callbacks=[After(8, action)])
         assert_same_run(live, stopped)
         assert_same_run(replayed(live), stopped)
-    with pytest.raises(ValueError, match="is finished.*Call fit"):
+    with pytest.raises(ValueError, match=r"is finished.*Call fit"):
         replan(stopped)
 
 
@@ -121,7 +121,7 @@ def test_what_cannot_be_replanned_is_refused_and_changes_nothing():
     with pytest.raises(ValueError, match="no fit to replan"):
         learn.replan(3, 0.1)
     learn.fit(3, 0.1, until=2)
-    with pytest.raises(ValueError, match="2 are done. Pass at least 3"):
+    with pytest.raises(ValueError, match=r"2 are done\. Pass at least 3"):
         learn.replan(2, 0.1)
     with pytest.raises(TypeError, match="torch scheduler can only begin"):
         learn.replan(4, lambda opt: StepLR(opt, 1))

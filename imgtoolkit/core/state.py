@@ -71,24 +71,28 @@ def preserve_modes(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
+def _buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers  # noqa: SLF001 (setting one by name would run torch's hooks)
+
+
 @contextmanager
 def preserve_model(model: nn.Module) -> Iterator[None]:
     """Leave weights, gradients, buffers, memory layout and modes as they were before the block."""
     weights = [(weight, weight.data, weight.grad) for weight in model.parameters()]
-    buffers = [(module, dict(module._buffers)) for module in model.modules()]
+    buffers = [(module, dict(_buffers(module))) for module in model.modules()]
     clones = {id(buffer): buffer.clone() for buffer in model.buffers()}
     try:
         for weight, data, _ in weights:
             weight.grad, weight.data = None, data.clone()
         for module, own in buffers:
-            module._buffers.update({name: clones.get(id(buffer)) for name, buffer in own.items()})
+            _buffers(module).update({name: clones.get(id(buffer)) for name, buffer in own.items()})
         with preserve_modes(model):
             yield
     finally:
         for weight, data, grad in weights:
             weight.data, weight.grad = data, grad
         for module, own in buffers:
-            module._buffers.update(own)
+            _buffers(module).update(own)
 
 # %% ../../nbs/core/state.ipynb #cc0bf4bb
 def cpu_copy(state: Any) -> Any:

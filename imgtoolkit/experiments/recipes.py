@@ -6,12 +6,14 @@
 __all__ = ['Recipe', 'fast_recipe']
 
 # %% ../../nbs/experiments/recipes.ipynb #0fdcc607
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.arguments import check_number
 from ..core.files import StrPath
+from ..core.signatures import spells_out
 from ..core.state import preserve_rng, seed_everything
 from ..data.image_data import ImageData
 from ..data.loading.samplers import as_height_width
@@ -49,6 +51,15 @@ def _fast_data(folder: StrPath, options: Mapping[str, Any]) -> ImageData:
     return ImageData.from_folder(folder, **{"size": size, **suited, **options})
 
 # %% ../../nbs/experiments/recipes.ipynb #31116207
+_CHOSEN: dict[str, Any] = {"optimizer": "muon", "weight_decay": 0.05}
+_LEARNERS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(Learner).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+}
+
+
+@spells_out(_LEARNERS | _CHOSEN | {"validate_every": None}, [Learner])
 def fast_recipe(
     folder: StrPath,
     *,
@@ -64,7 +75,7 @@ def fast_recipe(
         seed: Decides the weights and the batches.
         epochs: 6 unless given, or 8 for images of 48 px or less.
         data_options: Options of `ImageData.from_folder`, in place of the recipe's.
-        **learner_options: Options of `Learner`, such as `run_dir`, in place of the recipe's.
+        validate_every: Validate after every n-th epoch. By default only after the last.
 
     Example:
         >>> history = itk.fast_recipe("photos", epochs=1).fit()
@@ -80,12 +91,8 @@ def fast_recipe(
     with preserve_rng():
         seed_everything(seed)
         model = XResNet(1, [1, 1, 1], c_out=len(data.classes), widths=widths, stem_stride=stride)
-    chosen: dict[str, Any] = {
-        "optimizer": "muon",
-        "weight_decay": 0.05,
-        "validate_every": epochs,
-        "seed": seed,
-    }
-    learn = Learner(model, data, **chosen | learner_options)
+    options = _CHOSEN | learner_options
+    options["validate_every"] = options.get("validate_every") or epochs
+    learn = Learner(model, data, seed=seed, **options)
     lr = 0.02
     return Recipe(learn, epochs, piecewise_linear([0, 0.05, 0.4, 1], [lr / 10, lr, lr, 0]))

@@ -117,7 +117,7 @@ class Ranger(Optimizer):
         if length > 5:
             trust = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
             trust = trust if self._warms_up else 1
-            spread = torch._foreach_sqrt(squares)
+            spread = torch._foreach_sqrt(squares)  # noqa: SLF001
             torch._foreach_add_(spread, group["eps"] * math.sqrt(settled))
             torch._foreach_addcdiv_(params, means, spread, -step_size * math.sqrt(trust * settled))
         else:

@@ -153,7 +153,7 @@ class RunStore:
                 self.folder.release()
 
     def read(self) -> None:
-        """Read the folder if another has written to it. The Learner is then before its first fit."""
+        """Read the folder if another has written to it, and stand before its first fit."""
 
         def read(folder: RunFolder) -> Any:
             saved = None if folder.is_ours and self.snapshot else folder.read()
