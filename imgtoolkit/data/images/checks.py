@@ -27,12 +27,12 @@ FACTS = np.dtype(
     [
         ("key", "u8"),  # a hash of the path
         ("stamp", "i8"),
-        ("digest", "V16"),  # the first half of the SHA-256 of the file's bytes
         ("height", "i4"),  # from here on, the fields of `ImageFacts`
         ("width", "i4"),
         ("suits_dali", "?"),
         ("has_profile", "?"),
         ("thumbnail", f"V{THUMBNAIL_SIDE**2}"),
+        ("digest", "V16"),
         ("few_colors", "?"),
         ("deep", "u1"),
         ("low", "f4"),
@@ -77,17 +77,6 @@ def stamp_of(path: str) -> int:
 def _key_of(path: str) -> bytes:
     return hashlib.blake2s(path.encode(errors="surrogatepass"), digest_size=8).digest()
 
-
-def _digest_of(path: str) -> bytes:
-    content = hashlib.sha256()
-    try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            while chunk := file.read(1 << 16):
-                content.update(chunk)
-    except OSError as error:
-        raise BadImageError(path, error.strerror or str(error)) from error
-    return content.digest()[:16]
-
 # %% ../../../nbs/data/images/checks.ipynb #4913ff0f
 _FILES_PER_TASK = 32
 
@@ -125,8 +114,7 @@ def _check_new(
         errors = []
         for row in rows.tolist():
             try:
-                found = inspect_image(paths[row])
-                facts[row] = (keys[row], stamps[row], _digest_of(paths[row]), *found)
+                facts[row] = (keys[row], stamps[row], *inspect_image(paths[row]))
             except BadImageError as error:
                 errors.append(BadImageError(error.path, error.reason))  # without its frames
         return errors

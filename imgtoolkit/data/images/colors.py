@@ -66,11 +66,11 @@ def deep_values(image: Image.Image) -> NDArray[np.float32] | None:
     """The values of a deep image that is not loaded yet; None for an 8-bit one."""
     if is_deep_grey(image):
         return np.asarray(image, dtype=np.float32)
-    tiles = getattr(image, "tile", None)
-    if not (tiles and re.fullmatch(r"RGB[AX]?;16[BLN]", mode := _raw_mode(tiles[0]))):
+    tiles, file = getattr(image, "tile", None), getattr(image, "fp", None)
+    if not (tiles and file and re.fullmatch(r"RGB[AX]?;16[BLN]", mode := _raw_mode(tiles[0]))):
         return None
     swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
-    with Image.open(getattr(image, "filename", "")) as low:
+    with Image.open(file) as low:
         low.tile = [
             tile._replace(
                 args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped

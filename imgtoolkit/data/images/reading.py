@@ -8,12 +8,15 @@ __all__ = ['IMAGE_SUFFIXES', 'MAX_PIXELS', 'PIXELS_AT_ONCE', 'THUMBNAIL_SIDE', '
            'inspect_image']
 
 # %% ../../../nbs/data/images/reading.ipynb #e384e6e7
+import hashlib
+import io
 import os
+import stat
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -31,6 +34,7 @@ MAX_PIXELS = 175_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "HEIF", "AVIF", "PPM", "JPEG2000", "JXL")
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
 _AS_USUAL = Colors()
+_READ_WHOLE = 16 << 20
 
 
 class BadImageError(ValueError):
@@ -44,31 +48,50 @@ class BadImageError(ValueError):
         return f"Cannot read {self.path}: {self.reason}. Replace or remove the file."
 
 
-def _open(path: StrPath) -> Image.Image:
+def _open(file: BinaryIO) -> Image.Image:
     Image.init()
     try:
-        return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+        return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
     except UnidentifiedImageError:
-        with Path(path).open("rb") as file:
-            if not file.read(12).startswith(_HEIC_BRANDS, 4):
-                raise
+        file.seek(0)
+        if not file.read(12).startswith(_HEIC_BRANDS, 4):
+            raise
     try:
         from pillow_heif import register_heif_opener
     except ImportError:
         raise OSError('HEIC needs an extra: pip install "imgtoolkit[heic]"') from None
     register_heif_opener()
-    return Image.open(path, formats=["HEIF"])
+    return Image.open(file, formats=["HEIF"])
+
+
+def _content(path: StrPath) -> BinaryIO:
+    """The open file. A small one is read in one go, since each call into the system costs."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path per file is slow)
+    except FileNotFoundError:
+        status = None
+    if not (status and stat.S_ISREG(status.st_mode)):
+        raise OSError("the link is broken" if Path(path).is_symlink() else "there is no such file")
+    if status.st_size > _READ_WHOLE:
+        return Path(path).open("rb")
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        content = os.read(descriptor, status.st_size)
+        while len(content) < status.st_size and (more := os.read(descriptor, status.st_size)):
+            content += more
+        return io.BytesIO(content)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
-def _opened(path: StrPath) -> Iterator[Image.Image]:
+def _opened(path: StrPath, hashed: Any = None) -> Iterator[Image.Image]:
     """The file with its header read; any failure in the block becomes a `BadImageError`."""
     try:
-        if not os.path.isfile(path):  # noqa: PTH113 (a Path per file is slow)
-            raise OSError(
-                "the link is broken" if Path(path).is_symlink() else "there is no such file"
-            )
-        with _open(path) as image:
+        with _content(path) as file:
+            while hashed and (chunk := file.read(_READ_WHOLE)):
+                hashed.update(chunk)
+            image = _open(file)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -222,6 +245,7 @@ class ImageFacts(NamedTuple):
     suits_dali: bool  # DALI's decoder shows it as a person sees it, but for any profile
     has_profile: bool  # one that is not sRGB
     thumbnail: bytes
+    digest: bytes  # the first half of the SHA-256 of the file's bytes
     few_colors: bool = False  # as a segmentation mask has
     deep: int = 0  # INTEGERS or FLOATS, if it has more than 8 bits a channel
     low: float = 0  # the extremes of a deep image
@@ -230,22 +254,27 @@ class ImageFacts(NamedTuple):
 
 def inspect_image(path: StrPath) -> ImageFacts:
     """Decode the whole file, cheaply, to prove that it is an image."""
-    with _opened(path) as image:
+    with _opened(path, content := hashlib.sha256()) as image:
+        digest = content.digest()[:16]
         plain = image.mode in ("RGB", "L") and not image.has_transparency_data
         has_profile = profile_conversion(image) is not None
         if image.format not in ("JPEG", "MPO"):
             with _budget.room_for(image):
-                return _inspect_in_full(image, plain and image.format == "PNG", has_profile)
-        orientation = _orientation(image)
+                return _inspect_in_full(image, plain and image.format == "PNG", has_profile, digest)
+        orientation = _orientation(image) if {"exif", "xmp"} & image.info.keys() else 1
         width, height = image.size[::-1] if orientation in _SIDEWAYS else image.size
         turned_by_xmp = orientation != 1 and b"tiff:Orientation" in image.info.get("xmp", b"")
         drafted = image.draft("L", (2 * THUMBNAIL_SIDE, 2 * THUMBNAIL_SIDE))
         grey = image if image.mode == "L" else image.convert("L")
         thumbnail = _squashed(grey, THUMBNAIL_SIDE, drafted and drafted[1], orientation).tobytes()
-        return ImageFacts(height, width, plain and not turned_by_xmp, has_profile, thumbnail)
+        return ImageFacts(
+            height, width, plain and not turned_by_xmp, has_profile, thumbnail, digest
+        )
 
 
-def _inspect_in_full(image: Image.Image, plain: bool, has_profile: bool) -> ImageFacts:
+def _inspect_in_full(
+    image: Image.Image, plain: bool, has_profile: bool, digest: bytes
+) -> ImageFacts:
     deep, low, high = 0, 0.0, 0.0
     if (values := deep_values(image)) is None:
         image.load()
@@ -262,5 +291,5 @@ def _inspect_in_full(image: Image.Image, plain: bool, has_profile: bool) -> Imag
     few_colors = seen.getcolors(_MASK_COLORS) is not None
     suits_dali = plain and orientation == 1
     return ImageFacts(
-        height, width, suits_dali, has_profile, thumbnail, few_colors, deep, low, high
+        height, width, suits_dali, has_profile, thumbnail, digest, few_colors, deep, low, high
     )
