@@ -16,7 +16,7 @@ from torchvision import datasets, io
 from torchvision.transforms import v2
 
 import imgtoolkit as itk
-from imgtoolkit.data.sources.folders import find_pictures
+from imgtoolkit.data.sources.walking import find_images
 
 SIZE, BATCH, CORES = 128, 64, len(os.sched_getaffinity(0))
 
@@ -41,10 +41,10 @@ def stock_dali(root, device):
 def torchvision(root, device):
     steps = [v2.RandomResizedCrop(SIZE, (0.35, 1)), v2.RandomHorizontalFlip()]
     steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(*itk.imagenet_stats)]
-    pictures = datasets.ImageFolder(
+    images = datasets.ImageFolder(
         root, v2.Compose(steps), loader=lambda path: io.decode_image(path, "RGB")
     )
-    loader = DataLoader(pictures, BATCH, True, num_workers=CORES, persistent_workers=True)
+    loader = DataLoader(images, BATCH, True, num_workers=CORES, persistent_workers=True)
     return itk.Map(lambda batch: batch[0].to(device), loader)
 
 
@@ -69,14 +69,14 @@ def lay_out(photos, count, scratch):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path, help="holds full-size JPEG photos")
-parser.add_argument("--count", type=int, default=1920, help="pictures in an epoch")
+parser.add_argument("--count", type=int, default=1920, help="images in an epoch")
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
 
 with tempfile.TemporaryDirectory() as folder:
     os.environ["IMGTOOLKIT_CACHE"] = folder
-    full, shrunk = lay_out(list(find_pictures(args.folder.absolute())), args.count, Path(folder))
+    full, shrunk = lay_out(list(find_images(args.folder.absolute())), args.count, Path(folder))
     loaders = {
         "torchvision": torchvision(full, args.device),
         "torchvision, pre-shrunk": torchvision(shrunk, args.device),

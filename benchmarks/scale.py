@@ -1,4 +1,4 @@
-"""Time and memory to open, reopen and cache folders of many pictures, each in a new process."""
+"""Time and memory to open, reopen and cache folders of many images, each in a new process."""
 
 import argparse
 import os
@@ -7,49 +7,54 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
+import numpy as np
 from common import hardware
+from PIL import Image
 
 from imgtoolkit import ImageData
-from imgtoolkit.data.sources.folders import find_pictures
 
 
-def measure(folder, epochs, size):
-    def peak():
-        return f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:,.0f} MB"
+def measure(folder, epochs):
+    def added():
+        return f"{(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024:,.0f} MB"
 
-    start = time.perf_counter()
-    data = ImageData.from_folder(folder, size=size, valid_fraction=0)
-    print(f"opened in {time.perf_counter() - start:.1f} s, {peak()}", end="")
+    warnings.simplefilter("ignore")
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    data = ImageData.from_folder(folder, size=32, batch_size=256, device="cpu")
+    print(f"opened in {time.perf_counter() - start:.2f} s, {added()} more at the peak", end="")
     for _ in range(epochs):
         start = time.perf_counter()
-        sum(1 for _ in data.train)
-        print(f"; epoch in {time.perf_counter() - start:.0f} s, {peak()}", end="")
+        sum(1 for loader in (data.train, data.valid) for _ in loader)
+        print(f"; epoch in {time.perf_counter() - start:.1f} s", end="")
     print(flush=True)
 
 
+def write_images(folder, numbers):
+    """A different 48 px JPEG for each number."""
+    for i in numbers:
+        file = Path(folder, str(i % 10), f"{i}.jpg")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        coarse = np.random.default_rng(i).integers(0, 256, (6, 6, 3), np.uint8)
+        Image.fromarray(coarse).resize((48, 48)).save(file)
+
+
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("folder", type=Path, help="pictures, which are linked to as often as needed")
-parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
-parser.add_argument("--epochs", type=int, default=2, help="to run after the second opening")
-parser.add_argument("--size", type=int, default=128)
-parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+parser.add_argument("--counts", type=int, nargs="+", default=[30_000, 300_000])
+parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
 args = parser.parse_args()
 
 if args.child:
-    measure(args.folder, args.epochs, args.size)
+    measure(args.child[0], int(args.child[1]))
     sys.exit()
 print(hardware())
-pictures = list(find_pictures(args.folder.absolute()))
 for count in args.counts:
     with tempfile.TemporaryDirectory() as scratch:
-        for i in range(count):
-            link = Path(scratch, "data", str(i % 10), f"{i}.jpg")
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(pictures[i % len(pictures)])
-        for turn, epochs in [("first", 0), ("second", args.epochs)]:
-            print(f"{count:,} files, {turn} time: ", end="", flush=True)
-            options = ["--child", f"--epochs={epochs}", f"--size={args.size}"]
-            command = [sys.executable, __file__, f"{scratch}/data", *options]
+        turns = [("first", range(count), 0), ("again", [], 2), ("one more image", [count], 1)]
+        for turn, new, epochs in turns:
+            write_images(f"{scratch}/data", new)
+            print(f"{count:,} files, {turn}: ", end="", flush=True)
+            command = [sys.executable, __file__, "--child", f"{scratch}/data", str(epochs)]
             subprocess.run(command, env=os.environ | {"IMGTOOLKIT_CACHE": scratch}, check=True)

@@ -13,6 +13,7 @@ from helpers import noisy_folder, numbered_folder, save
 
 import imgtoolkit as itk
 from imgtoolkit.core.files import spreadsheet_text
+from imgtoolkit.data import parts
 
 
 def same_batches(one, other):
@@ -76,6 +77,27 @@ def test_an_origin_opens_the_same_data_and_nothing_else(photos, monkeypatch):
     assert itk.ImageData.from_folder(photos, progressive=lambda _: 8).origin is None
     with pytest.raises(ValueError, match="does not know"):
         itk.ImageData.from_origin(data.origin | {"method": "__init_subclass__"})
+
+
+def test_a_remembered_split_is_the_drawn_one(photos, monkeypatch):
+    frame = itk.ImageData.from_folder(photos).frame[["path", "label"]]
+    cases = [
+        (frame, {}),
+        (frame, {"seed": 1}),
+        (frame, {"seed": 1, "valid_fraction": 0.5}),
+        (frame.assign(label=[*"ab"] * 21), {"seed": 1, "valid_fraction": 0.5}),
+        (frame[::-1].assign(label=[*"ab"] * 21), {"seed": 1, "valid_fraction": 0.5}),
+    ]
+
+    def splits(cases):
+        opened = (itk.ImageData.from_dataframe(rows, root=photos, **own) for rows, own in cases)
+        return [data.frame["split"].tolist() for data in opened]
+
+    drawn = splits(cases)
+    monkeypatch.setattr(parts, "_WORTH_REMEMBERING", 0)
+    assert splits(cases) == drawn
+    monkeypatch.delattr(parts, "draw_split")
+    assert splits(cases[-1:]) == drawn[-1:]
 
 
 def test_known_images_keep_their_side(tmp_path):

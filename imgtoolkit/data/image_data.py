@@ -136,7 +136,9 @@ class ImageData:
         )
         self._copies = [
             (opened.paths[row], "valid", opened.paths[other])
-            for row, other in copies_across_split(part, settings.cache_folder, self.options)
+            for row, other in copies_across_split(
+                part, settings.cache_folder, self.options
+            ).tolist()
         ]
         self._skipped, self._stores = list(opened.skipped), [self._store]
         self._frame: pd.DataFrame | None = None
@@ -312,7 +314,7 @@ class ImageData:
     def manifest(self) -> pd.DataFrame:
         """The rows of `frame`, with `path` below the root and a `digest` of each file's bytes."""
         listing = self._part.listing
-        frame = _frame(replace(listing, paths=list(listing.names())))
+        frame = _frame(replace(listing, paths=listing.names()))
         return frame.assign(digest=self._part.images.digests)
 
     @property

@@ -6,7 +6,6 @@
 __all__ = ['Part', 'check_listing', 'class_names_in', 'open_training', 'copies_across_split', 'open_test']
 
 # %% ../../nbs/data/parts.ipynb #2ef646bf
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,7 @@ import numpy as np
 from .doubts import some
 from .images.checks import CheckedImages, check_images, memory_file
 from .images.copies import find_copies
-from .images.memory import one_at_a_time, recall, remember
+from .images.memory import remembered
 from .images.reading import BadImageError
 from .images.resizing import Array
 from .loading.options import PipelineOptions
@@ -63,6 +62,9 @@ def class_names_in(listing: Listing) -> list[str]:
     return sorted_classes(label for labels in set(listing.labels) for label in labels)
 
 # %% ../../nbs/data/parts.ipynb #82e0f8bd
+_WORTH_REMEMBERING = 10_000
+
+
 def _only_classes(listing: Listing, classes: Sequence[str]) -> Listing:
     found, wanted = class_names_in(listing), set(classes)
     if not wanted & {*found}:
@@ -75,6 +77,19 @@ def _only_classes(listing: Listing, classes: Sequence[str]) -> Listing:
     return listing
 
 
+def _drawn(part: Part, fraction: float, seed: int, settings: DataSettings) -> list[str | None]:
+    listing = part.listing
+    if len(listing.paths) < _WORTH_REMEMBERING or listing.groups or any(listing.splits):
+        return draw_split(listing, fraction, seed)
+    labels = "\n".join(map("\0".join, listing.labels))
+    held_out = remembered(
+        memory_file(settings.cache_folder, listing.root, "split"),
+        (part.images.facts["key"], labels, f"{fraction!r} {seed}"),
+        lambda: np.array([side == "valid" for side in draw_split(listing, fraction, seed)]),
+    )
+    return ["valid" if flag else "train" for flag in held_out.tolist()]
+
+
 def _settle_split(part: Part, settings: DataSettings, seed: int) -> None:
     listing, fraction, keep = part.listing, settings.valid_fraction, settings.keep_split
     asked = fraction is not None or keep is not None
@@ -82,10 +97,10 @@ def _settle_split(part: Part, settings: DataSettings, seed: int) -> None:
         listing.splits = [None] * len(listing.paths)
         if keep is not None:
             manifest = read_manifest(keep)
-            listing.splits = known_sides(manifest, list(listing.names()), part.images.digests)
+            listing.splits = known_sides(manifest, listing.names(), part.images.digests)
             if not any(listing.splits):
                 listing.remarks.doubts.append("keep_split knows none of these images.")
-        listing.splits = draw_split(listing, 0.2 if fraction is None else fraction, seed)
+        listing.splits = _drawn(part, 0.2 if fraction is None else fraction, seed, settings)
     elif asked:
         unused = "keep_split" if fraction is None else f"valid_fraction={fraction}"
         listing.remarks.doubts.append(f"{unused} is not used: the data has a split of its own.")
@@ -113,23 +128,20 @@ def open_training(listing: Listing, settings: DataSettings, options: PipelineOpt
     _settle_split(part, settings, options.seed)
     return part
 
-# %% ../../nbs/data/parts.ipynb #98aacc4c
+# %% ../../nbs/data/parts.ipynb #6a4790a7
 def copies_across_split(part: Part, cache_folder: Path, options: PipelineOptions) -> Array:
     """Pairs of a validation row and the training row that it copies, K×2."""
     train, valid, facts = part.rows_in("train"), part.rows_in("valid"), part.images.facts
     if not len(valid):
         return np.empty((0, 2), int)
-    state = (facts["key"], facts["stamp"], valid, np.array(options.value_range or ()))
-    name = "copies" + hashlib.sha256(b"".join(values.tobytes() for values in state)).hexdigest()
-    memory = memory_file(cache_folder, part.listing.root, "copies")
-    with one_at_a_time(memory):
-        if (pairs := recall(memory, name)) is None:
-            found = find_copies(
-                part.images.take(valid), part.images.take(train), options.colors, options.threads
-            )
-            pairs = np.stack([valid[found[:, 0]], train[found[:, 1]]], axis=1)
-            remember(memory, pairs, name)
-    return pairs
+
+    def search() -> Array:
+        ours, theirs = part.images.take(valid), part.images.take(train)
+        found = find_copies(ours, theirs, options.colors, options.threads)
+        return np.stack([valid[found[:, 0]], train[found[:, 1]]], axis=1)
+
+    inputs = (facts["key"], facts["stamp"], valid, str(options.value_range))
+    return remembered(memory_file(cache_folder, part.listing.root, "copies"), inputs, search)
 
 # %% ../../nbs/data/parts.ipynb #4b100fb0
 def open_test(

@@ -73,19 +73,20 @@ class PixelCache:
 
     def __init__(self, folder: Path, name: str, facts: Array, shapes: Array, cap: int) -> None:
         """Raises `OSError` if the images do not fit in `folder` or under `cap` bytes."""
-        self._sizes = shapes.prod(axis=1) * 3 + _CHECKSUM_BYTES
-        if (size := self._sizes.sum()) > cap:
+        sizes = shapes.prod(axis=1) * 3 + _CHECKSUM_BYTES
+        if (size := sizes.sum()) > cap:
             raise OSError(f"they need {size / 1e9:.2g} GB, and cache_gb is {cap / 1e9:.2g}")
-        self._shapes, self._stamps = shapes, facts["key"] ^ facts["stamp"].view("u8")
-        self.path, keys = folder / f"pixels-v2-{name}.bin", facts["key"] + self._sizes.view("u8")
+        self._stamps = facts["key"] ^ facts["stamp"].view("u8")
+        self.path, keys = folder / f"pixels-v2-{name}.bin", facts["key"] + sizes.view("u8")
         folder.mkdir(parents=True, exist_ok=True)
         with one_at_a_time(folder / "pixels"):
-            self._starts, size = _reserve(self.path, keys, self._sizes, cap)
+            starts, size = _reserve(self.path, keys, sizes, cap)
             self.path.touch()
             self._file = self.path.open("r+b", buffering=0)
             weakref.finalize(self, self._file.close)
             if self.path.stat().st_size < size:
                 self._file.truncate(size)
+        self._places = np.column_stack([shapes, starts])
         self._checksums, self._seeking = np.zeros(len(shapes), np.uint32), threading.Lock()
 
     def holds(self, indices: Array) -> bool:
@@ -93,15 +94,16 @@ class PixelCache:
         return bool(self._checksums[indices].all())
 
     def read(self, index: int) -> Pixels | None:
-        """The stored image, or None."""
-        record = np.empty(self._sizes[index], np.uint8)
-        with suppress(OSError):
-            if self._read_into(record, int(self._starts[index])) == len(record):
-                pixels = record[:-_CHECKSUM_BYTES]
-                checksum = self._checksums[index] or self._checksum(index, pixels)
-                if int.from_bytes(record[-_CHECKSUM_BYTES:].data, "little") == checksum:
-                    self._checksums[index] = checksum
-                    return pixels.reshape(*self._shapes[index].tolist(), 3)
+        """The stored image, read-only, or None."""
+        height, width, start = self._places[index].tolist()
+        size = height * width * 3
+        record = self._read_at(start, size + _CHECKSUM_BYTES)
+        if len(record) == size + _CHECKSUM_BYTES:
+            pixels = np.ndarray((height, width, 3), np.uint8, record)
+            checksum = self._checksums.item(index) or self._checksum(index, pixels)
+            if int.from_bytes(record[size:], "little") == checksum:
+                self._checksums[index] = checksum
+                return pixels
         self._checksums[index] = 0
         return None
 
@@ -110,16 +112,19 @@ class PixelCache:
         checksum = self._checksum(index, pixels)
         record = pixels.tobytes() + checksum.to_bytes(_CHECKSUM_BYTES, "little")
         with self._seeking, suppress(OSError):
-            self._file.seek(self._starts[index])
+            self._file.seek(self._places[index, 2])
             if self._file.write(record) == len(record):
                 self._checksums[index] = checksum
 
     def _checksum(self, index: int, pixels: Pixels) -> int:
         return zlib.crc32(pixels.data, zlib.crc32(self._stamps[index].tobytes())) | 1
 
-    def _read_into(self, record: Pixels, start: int) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self._file.fileno(), [record.data], start)
-        with self._seeking:
-            self._file.seek(start)
-            return self._file.readinto(record.data)
+    def _read_at(self, start: int, size: int) -> bytes:
+        try:
+            if hasattr(os, "pread"):
+                return os.pread(self._file.fileno(), size, start)
+            with self._seeking:
+                self._file.seek(start)
+                return self._file.read(size)
+        except OSError:
+            return b""

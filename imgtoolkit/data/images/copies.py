@@ -55,7 +55,7 @@ def nearest_thumbnails(ours: Array, theirs: Array) -> tuple[Array, Array]:
 # %% ../../../nbs/data/images/copies.ipynb #538066c6
 _THUMBNAIL_GAP, _COLOR_GAP, _BLANK = 5, 20, 3  # in grey levels
 _CLOSER_SIDE = 24
-_DETAIL_KEPT, _DETAIL_KEPT_IF_CONVERTED = 0.987, 0.96  # as correlations
+_DETAIL_KEPT, _DETAIL_KEPT_IF_CONVERTED = 0.991, 0.96  # as correlations
 
 
 def _detail(pixels: Array) -> Array:

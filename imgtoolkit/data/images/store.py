@@ -26,12 +26,6 @@ class ImageStore:
         self.cache: PixelCache | None = None
         self.gone_bad: dict[str, str] = {}
 
-    @property
-    def pictures(self):  # SHIM
-        from types import SimpleNamespace as Row
-
-        return [Row(path=p, height=h, width=w) for p, (h, w) in zip(self.images.paths, self.shapes)]
-
     def keep_in(self, folder: Path, root: Path, cap: int) -> None:
         """Remember the shrunken copies in `folder`. Raises `OSError` if that cannot be done."""
         name = digest([str(root), self.shrink_to, *self.colors])

@@ -53,16 +53,11 @@ class Listing:
             remarks=self.remarks.copy(),
         )
 
-    @property
-    def entries(self):  # SHIM
-        from types import SimpleNamespace as Row
-
-        return [Row(path=path) for path, split in zip(self.paths, self.splits) if split != "test"]
-
-    def names(self) -> Iterable[str]:
+    def names(self) -> list[str]:
         """The paths below the root, with `/`, which stay the same when the data is moved."""
         prefix = f"{self.root}{os.sep}"
-        return (path.removeprefix(prefix).replace(os.sep, "/") for path in self.paths)
+        names = [path.removeprefix(prefix) for path in self.paths]
+        return names if os.sep == "/" else [name.replace(os.sep, "/") for name in names]
 
 # %% ../../../nbs/data/sources/listing.ipynb #7807a370
 _ODD_SPACE = re.compile("[\xa0\u2000-\u200a\u202f]")

@@ -8,17 +8,21 @@ __all__ = ['draw_split', 'read_manifest', 'known_sides']
 # %% ../../../nbs/data/sources/splits.ipynb #5b489eff
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from ...core.files import StrPath, spreadsheet_text
 from .listing import Listing, tidy_name
 
 # %% ../../../nbs/data/sources/splits.ipynb #dfe6413c
-def _rank(name: str, seed: int) -> bytes:
-    return hashlib.sha256(f"{seed}/{tidy_name(name)}".encode(errors="surrogateescape")).digest()
+def _ranks(names: Iterable[str], seed: int) -> list[bytes]:
+    sha256, prefix = hashlib.sha256, f"{seed}/"
+    texts = (prefix + name for name in map(tidy_name, names))
+    return [sha256(text.encode("utf-8", "surrogateescape")).digest() for text in texts]
 
 
 def _strata(listing: Listing) -> list[str]:
@@ -40,17 +44,17 @@ def draw_split(listing: Listing, valid_fraction: float, seed: int) -> list[str |
     """Each file's side. Those that have one keep it, and a class of two or more gets into both."""
     if listing.groups:
         return _split_groups(listing, valid_fraction, seed)
-    members, sides = defaultdict[str, list[int]](list), list(listing.splits)
-    for row, stratum in enumerate(_strata(listing)):
-        members[stratum].append(row)
-    for rows in members.values():
-        wanted = _wanted(len(rows), valid_fraction) - sum(sides[row] == "valid" for row in rows)
-        if wanted > 0:
-            new = [row for row in rows if sides[row] is None]
-            names = Listing(listing.root, [listing.paths[row] for row in new]).names()
-            ranks = [_rank(name, seed) for name in names]
-            for place in sorted(range(len(new)), key=ranks.__getitem__)[:wanted]:
-                sides[new[place]] = "valid"
+    strata, sides, names = _strata(listing), list(listing.splits), listing.names()
+    totals, held = Counter(strata), Counter(compress(strata, (s == "valid" for s in sides)))
+    new = defaultdict[str, list[int]](list)
+    for row, stratum in enumerate(strata):
+        if sides[row] is None:
+            new[stratum].append(row)
+    for stratum, rows in new.items():
+        if (wanted := _wanted(totals[stratum], valid_fraction) - held[stratum]) > 0:
+            ranks = np.array(_ranks(map(names.__getitem__, rows), seed), "S32")
+            for place in ranks.argpartition(min(wanted, len(rows)) - 1)[:wanted].tolist():
+                sides[rows[place]] = "valid"
     return [side or "train" for side in sides]
 
 # %% ../../../nbs/data/sources/splits.ipynb #1f130577
@@ -67,7 +71,7 @@ def _split_groups(listing: Listing, valid_fraction: float, seed: int) -> list[st
             held.update(strata[row] for row in rows if sides[row] == "valid")
         else:
             rarest = min((totals[strata[row]], strata[row]) for row in rows)
-            undecided.append((rarest, _rank(name, seed), rows))
+            undecided.append((rarest, _ranks([name], seed), rows))
     for only_if_nearer in (True, False):  # then a class whose groups are all large gets one too
         for (total, stratum), _, rows in sorted(undecided):
             counts, short = Counter(strata[row] for row in rows), _wanted(total, valid_fraction)

@@ -38,13 +38,14 @@ def folder_contents(folder: StrPath) -> tuple[list[Path], list[str]]:
     folders, images = [], []
     with os.scandir(folder) as found:
         for item in found:
-            name = item.name
-            if name[0] == "." or name.lower() in _SYSTEM_NAMES:
+            name = item.name.lower()
+            if name[0] == "." or name in _SYSTEM_NAMES:
                 continue
-            if os.path.isdir(item) if item.is_symlink() else item.is_dir():  # noqa: PTH112
-                folders.append(Path(item))
-            elif has_image_suffix(name):
+            # Where a link named like an image leads is left to the check, which looks anyway.
+            if name[name.rfind(".") :] in IMAGE_SUFFIXES and not item.is_dir(follow_symlinks=False):
                 images.append(item.path)
+            elif os.path.isdir(item) if item.is_symlink() else item.is_dir():  # noqa: PTH112
+                folders.append(Path(item))
     return sorted(folders, key=attrgetter("name")), sorted(images)
 
 # %% ../../../nbs/data/sources/walking.ipynb #fa6d54b1
