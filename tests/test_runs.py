@@ -6,10 +6,13 @@ import shutil
 import subprocess
 import sys
 import warnings
+import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pandas as pd
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from helpers import (
@@ -408,3 +411,46 @@ def test_two_learners_never_write_over_each_other(tmp_path):
     second.reopen()
     assert same_weights(second.model, first.model) and second.note == "kept"
     assert len(second.fit(1).frame) == 3
+
+
+def test_a_change_inside_a_layer_is_refused_and_listed(tmp_path):
+    class Scale(nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor, self.calls = factor, 0
+
+        def forward(self, x):
+            self.calls += 1
+            return self.factor * x
+
+    def fit(layer, name="run"):
+        (learn := point_learner(run_dir=tmp_path / name)).model[2] = layer
+        return learn.fit(1, resume=True)
+
+    assert fit(Scale(2)) == fit(Scale(2))
+    with pytest.raises(ValueError, match=r"model\.2\.factor: was 2 and is now 3"):
+        fit(Scale(3))
+    Scale.forward = lambda self, x: self.factor + x
+    with pytest.raises(ValueError, match=r"model\.Scale\.forward: its code has changed"):
+        fit(Scale(2))
+    fit(nn.GELU(), "other")
+    assert itk.list_runs(tmp_path).frame["layers"].tolist() == ["1 GELU", "1 Scale"]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"global_pool": "avg", "fc_norm": False}, {"drop_rate": 0.2}]
+)
+def test_a_timm_model_is_rebuilt_only_as_the_same_network(photos, tmp_path, options):
+    model = timm.create_model("test_vit", num_classes=3, **options)
+    data = itk.ImageData.from_folder(photos, size=160, device="cpu")
+    itk.Learner(model, data, run_dir=tmp_path, progress=False).fit(1, until=0)
+    with pytest.raises(ValueError, match="Pass model=") if options else nullcontext():
+        assert same_weights(itk.Run.open(tmp_path).learner(device="cpu").model, model)
+
+
+def test_a_learner_frees_its_model_at_once():
+    (learn := point_learner(ema=0.5)).fit(1)
+    learn.lr_find(steps=5, on_update=lambda _: None)
+    model = weakref.ref(learn.model)
+    del learn
+    assert model() is None

@@ -8,7 +8,7 @@ __all__ = ['set_training_modes', 'Task', 'Engine', 'with_loss']
 # %% ../../nbs/engine/engine.ipynb #b01ce422
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -59,6 +59,7 @@ class _Prepared:
     channels_last: bool
     ddp: DistributedDataParallel | None
     runner: Any
+    trainable: list[bool] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,8 @@ class Engine:
     ) -> tuple[Tensor, int]:
         """One optimiser step. Returns the mean loss, still on the device, and the sample count."""
         assert self._tuned, "steps are taken inside `training`"
+        if self._tuned.ddp and self._tuned.trainable != self._trainable():
+            self._wrap(self._tuned, has_unused=True)  # DDP averages only what it was made with
         steps, ddp = [self.place(batch) for batch in batches], self._tuned.ddp
         samples = sum(len(step.targets) for step in steps)
         total = torch.zeros((), device=self.device)
@@ -230,14 +233,25 @@ class Engine:
                 raise
             prepared.channels_last = False
             has_unused = self._rehearse(task, example, channels_last=False)
-        if in_process_group() and any(weight.requires_grad for weight in model.parameters()):
-            with _channels_last(model) if prepared.channels_last else nullcontext():
-                prepared.runner = prepared.ddp = DistributedDataParallel(
-                    model, find_unused_parameters=has_unused or task.loss_may_change
-                )
+        with (
+            _channels_last(model)
+            if prepared.channels_last and in_process_group()
+            else nullcontext()
+        ):
+            self._wrap(prepared, has_unused or task.loss_may_change)
+        return prepared
+
+    def _trainable(self) -> list[bool]:
+        return [weight.requires_grad for weight in self.model.parameters()]
+
+    def _wrap(self, prepared: _Prepared, has_unused: bool) -> None:
+        prepared.runner, prepared.ddp, prepared.trainable = self.model, None, self._trainable()
+        if in_process_group() and any(prepared.trainable):
+            prepared.runner = prepared.ddp = DistributedDataParallel(
+                self.model, find_unused_parameters=has_unused
+            )
         if self.compile:
             prepared.runner = torch.compile(prepared.runner)
-        return prepared
 
     def _rehearse(self, task: Task, example: Any, channels_last: bool) -> bool:
         """Returns whether some trainable parameter got no gradient."""

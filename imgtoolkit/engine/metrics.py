@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Metric', 'MetricChoice', 'RESERVED_NAMES', 'is_multi_label', 'in_chunks', 'accuracy', 'top_k', 'smoothed_acc',
-           'class_counts', 'class_scores', 'is_built_in', 'resolve_metrics', 'default_metrics', 'direction']
+           'class_counts', 'class_scores', 'is_built_in', 'resolve_metrics', 'default_metrics', 'direction', 'is_share']
 
 # %% ../../nbs/engine/metrics.ipynb #eba5bd3f
 import re
@@ -162,3 +162,10 @@ def direction(name: str, mode: str | None = None) -> int:
     """-1 for a column in which less is better, by `mode` or else by its name; otherwise 1."""
     words = f"{name.lower()} {re.sub(r'(?<=[a-z])(?=[A-Z])', ' ', name).lower()}"
     return -1 if mode == "min" or (mode is None and _LESS_IS_BETTER.search(words)) else 1
+
+
+def is_share(name: str, highest: float) -> bool:
+    """Whether people read a column of this name, and with this maximum, as a percentage."""
+    return bool(
+        re.search(r"acc|top_?\d|precision|recall|f1|auc|error_rate", name.lower()) and highest <= 1
+    )

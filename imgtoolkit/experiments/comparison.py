@@ -7,7 +7,6 @@ __all__ = ['MOST_SEEDS', 'seeds_to_settle', 'with_margin', 'Comparison']
 
 # %% ../../nbs/experiments/comparison.ipynb #728421a8
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +17,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.special import stdtrit
 
-from ..engine.metrics import direction
+from ..engine.metrics import direction, is_share
 from .run import Run
 from ..viz.figures import png_tag, to_png
 from ..viz.plots import plot_variants
@@ -52,9 +51,6 @@ def seeds_to_settle(differences: Any) -> float:
     return float(enough[0]) if len(enough) else math.inf
 
 # %% ../../nbs/experiments/comparison.ipynb #3c0922ba
-_SHARES = re.compile(r"acc|top_?\d|precision|recall|f1|auc|error_rate", re.IGNORECASE)
-
-
 def with_margin(value: float, margin: float, *, share: bool, signed: bool = False) -> str:
     """Such as `84.6% ± 0.4`, `+1.2 ± 0.4 points` or `0.912 ± 0.013`."""
     if math.isnan(value):
@@ -125,13 +121,13 @@ class Comparison:
         return pd.DataFrame(rows)
 
     def _readable(self) -> pd.DataFrame:
-        is_share = bool(_SHARES.search(self.metric) and self.curves[self.metric].max() <= 1)
+        share = is_share(self.metric, self.curves[self.metric].max())
         return pd.DataFrame(
             {
                 "variant": row["variant"],
-                self.metric: with_margin(row["mean"], row["margin"], share=is_share),
+                self.metric: with_margin(row["mean"], row["margin"], share=share),
                 "difference": with_margin(
-                    row["difference"], row["difference_margin"], share=is_share, signed=True
+                    row["difference"], row["difference_margin"], share=share, signed=True
                 ),
                 "verdict": row["verdict"],
                 "time": "" if math.isnan(row["seconds"]) else f"{row['seconds']:,.1f} s",

@@ -19,6 +19,7 @@ import pandas as pd
 from ..core.arguments import nearest_hint
 from ..core.files import StrPath
 from ..core.formats import CheckpointError
+from ..engine.metrics import is_share
 from .run import Run
 from ..runs.reading import read_record
 from ..viz.tables import table_html
@@ -28,12 +29,29 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/experiments/run_table.ipynb #5f9f6fe4
 Chosen = Iterable[StrPath | int | Run] | StrPath | int | Run | None
-_NOT_SHOWN = ("initial weights", "listeners", "rates", "frozen", "optimizer.groups")
+_NOT_SHOWN = ("initial weights", "listeners", "rates", "frozen", "optimizer.groups", "model.")
+
+
+def _tell_apart(models: list[dict[str, Any]]) -> list[Any]:
+    """For each model, the counts of the kinds of layer in which they differ; else a digest."""
+    counts = [own.get("layer kinds", {}) for own in models]
+    texts = [
+        ", ".join(
+            f"{n} {kind}" for kind, n in own.items() if any(c.get(kind) != n for c in counts if c)
+        )
+        for own in counts
+    ]
+    digests = [own.get("layers digest", "") for own in models]
+    is_enough = len(set(texts)) == len(set(digests)) and max(map(len, texts)) < 60
+    return texts if is_enough else digests
 
 
 def _differing(runs: list[Run]) -> pd.DataFrame:
     settings = [run.settings for run in runs]
-    columns = {}
+    columns: dict[str, list[Any]] = {}
+    models = [run.fits[-1].setup if run.fits else {} for run in runs]
+    if len({own["layers digest"] for own in models if "layers digest" in own}) > 1:
+        columns["layers"] = _tell_apart(models)
     for name in dict.fromkeys(name for own in settings for name in own):
         outer = name.rpartition(".")[0]
         kinds: dict[str, set[str]] = {}
@@ -121,22 +139,30 @@ class RunTable:
 
     def _shown(self) -> pd.DataFrame:
         shown = self.frame.assign(path=pd.Series(map(self.name, self.runs), dtype=object))
+        for column in dict.fromkeys(name for run in self.runs for name in run.scores):
+            if is_share(column, shown[column].max()):
+                shown[column] = shown[column].map("{:.1%}".format, na_action="ignore")
         for column in ("started", "saved"):
             shown[column] = shown[column].dt.strftime("%Y-%m-%d %H:%M")
-        return shown if shown["note"].any() else shown.drop(columns="note")
+        shown = shown if shown["note"].any() else shown.drop(columns="note")
+        return shown.astype(object).where(shown.notna(), "").map(_cell)
 
     def _repr_html_(self) -> str | None:
-        return table_html(self._shown(), index=True, max_rows=60) if self.runs else None
+        table = self.runs and table_html(self._shown(), index=True, max_rows=60)
+        return f'<div style="overflow-x:auto;white-space:nowrap">{table}</div>' if table else None
 
     def __repr__(self) -> str:
         if not self.runs:
             return f"No runs below {self.root}"
-        shown = self._shown().astype(object).where(lambda table: table.notna(), "")
-        return shown.map(_cell).to_string(index=False, max_colwidth=48)
+        return self._shown().to_string(index=False, max_colwidth=48)
 
 
 def _cell(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+    return (
+        f"{value:.4g}"
+        if isinstance(value, float)
+        else " ".join(str(value).encode(errors="replace").decode().split())
+    )
 
 # %% ../../nbs/experiments/run_table.ipynb #48dd844f
 MAX_DEPTH = 8

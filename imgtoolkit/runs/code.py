@@ -53,15 +53,27 @@ def _calls(fit: FitRecord) -> Iterator[str]:
                 yield f"learn.resume({', '.join(options)})"
 
 # %% ../../nbs/runs/code.ipynb #d591a8cd
+_REMAKE_THE_OPTIMIZER = ("learn.optimizer", "learn.weight_decay", "learn.lr_scales")
+
+
 def _between(before: FitRecord | None, fit: FitRecord) -> Iterator[str]:
     setup = fit.setup
     earlier: dict[str, Any] = before.setup if before else setup.get("initial", setup)
     options, frozen = setup.get("options", {}), tuple(setup.get("frozen", ()))
-    was = earlier.get("options", options) | earlier.get("changed options", {})
-    for name, value in options.items():
-        if was.get(name, value) != value or (name == "seed" and before is None):
-            yield f"learn.{name} = {value!r}"
-    if frozen != tuple(earlier.get("frozen", frozen)):
+    moved, optimizer = earlier.get("moved", {}), setup.get("optimizer")
+    lines = [
+        f"learn.{name} = {value!r}"
+        for name, value in options.items()
+        if moved.get(f"option:{name}", earlier.get("options", {}).get(name, value)) != value
+        or (name == "seed" and before is None)
+    ]
+    if isinstance(optimizer, str) and earlier.get("optimizer", optimizer) != optimizer:
+        lines.append(f"learn.optimizer = {optimizer!r}")
+    remade = any(line.startswith(_REMAKE_THE_OPTIMIZER) for line in lines)
+    if before and before.position.step and setup.get("optimizer is new") and not remade:
+        lines += ["learn.optimizer.state.clear()"] * isinstance(optimizer, str)
+    yield from lines
+    if frozen != tuple(moved.get("frozen:", earlier.get("frozen", frozen))):
         if frozen:
             yield "for name, weight in learn.model.named_parameters():"
             yield f"    weight.requires_grad_(not f'{{name}}.'.startswith({frozen!r}))"
@@ -70,7 +82,10 @@ def _between(before: FitRecord | None, fit: FitRecord) -> Iterator[str]:
     if setup.get("weights changed"):
         yield "# Not captured: the weights were loaded or edited here."
     changed = differences(before.settings, fit.settings) if before else {}
-    parts = {name.split(".")[0] for name in changed} & {"layers", "data", "images", "loss"}
+    parts = {name.split(".")[0] for name in changed} & {"layers", "model", "data", "images", "loss"}
+    parts |= {name.split(".")[0] for name in changed if name.startswith("optimizer") and not remade}
+    if "callbacks" in changed and not (setup.get("own callbacks") or earlier.get("own callbacks")):
+        parts.add("callbacks")
     if parts:
         yield f"# Not captured: a change of {' and '.join(sorted(parts))} here."
     if names := setup.get("own callbacks"):

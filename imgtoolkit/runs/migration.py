@@ -25,6 +25,7 @@ from ..data.images.checks import digest
 from ..data.loading.preprocessing import describe_preprocessing
 from ..engine.losses import ClassificationLoss, Loss
 from ..optim.plans import Plan, Position, Rates
+from ..optim.schedule_code import parse_schedule
 from ..optim.schedules import Schedule
 from .checkpoint import State, read_checkpoint
 from .fits import FitRecord
@@ -184,9 +185,11 @@ def differences_from_v1(
     if saved["classes"] is None:  # names behind a pair of loaders were not looked for
         del saved["classes"]
     if isinstance(source := rates.source, Schedule):
-        own["schedule"], given = repr(source), [source(i / 50) for i in range(51)]
-        if not np.allclose(saved.get("rates", given), given, rtol=1e-9, atol=0):
-            own["rates"], saved["rates"] = "other rates", "some rates"
+        given = [source(i / 50) for i in range(51)]
+        if parse_schedule(repr(source)):  # the text of a lambda depends on where it was written
+            own["schedule"] = repr(source)
+        elif not np.allclose(saved.get("rates", -1), given, rtol=1e-9, atol=0):
+            own["schedule"] = "a function that gives other rates"
     elif source is not None:
         names = [name for name in _SCHEDULER_SETTINGS.split() if hasattr(source, name)]
         own["schedule"] = f"{type(source).__name__} { {n: getattr(source, n) for n in names} }"

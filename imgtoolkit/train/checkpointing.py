@@ -24,6 +24,7 @@ from ..runs.history import History
 from ..runs.store import RunStore, state_name
 from .callbacks.base import has_hook
 from .describing import describe_changeable
+from .drift import Values, read_values, set_values
 from .hooks import Hooks
 from .setup import Setup
 from imgtoolkit.train.snapshots import (
@@ -49,6 +50,7 @@ class Checkpointer:
         self.loader_state = setup.data.train.state()  # as the present epoch began
         self.saved_at, self.saved_place = time.monotonic(), fit.position.place
         self._described: Description = {}
+        self._began = read_values(setup) | fit.setup.get("began", {})
 
     @property
     def rng_state(self) -> dict[str, Any]:
@@ -77,7 +79,7 @@ class Checkpointer:
             fit.start_state = state_name(parent, parent.position.place) if same else fit.start_state
         store.on_disk(lambda folder: folder.mark(store.record))
         if not same:
-            store.earlier.put(fit.start_state, callback_states(state) | start)
+            store.earlier.put(fit.start_state, take_callbacks(self.hooks, None) | start)
         store.begin(fit)
         store.save(state)
         store.earlier.prune(store.record, self.setup.settings.keep_fits)
@@ -89,22 +91,25 @@ class Checkpointer:
         varying = [name for name in before if now.get(name) != before[name]]
         fit.varying = list(dict.fromkeys(fit.varying + varying))
         fit.settings = {k: value for k, value in fit.settings.items() if k not in fit.varying}
-        began_with = fit.setup["options"]
-        changed = {k: v for k, v in setup.options.items() if began_with.get(k, v) != v}
-        fit.setup["changed options"] = changed
+        moved = gather(self._moved())[0]
+        fit.setup |= {"moved": moved, "began": {name: self._began[name] for name in moved}}
         if fit.position.epoch:
             row = self.store.history.epoch_rows[-1]
             fit.scores = {name: row[name] for name in row if name not in ("epoch", "seconds")}
         scheduler = {"scheduler": cpu_copy(s.state_dict())} if (s := driver.scheduler) else {}
         return {
             **take_parts(setup, self.loader_state, driver),
-            **take_callbacks(self.hooks),
+            **take_callbacks(self.hooks, fit),
             **scheduler,
             "table": driver.rates.table,
             "plans": len(fit.plans),
             "position": dict(vars(fit.position)),
-            "changed options": changed,
+            "moved": moved,
         }
+
+    def _moved(self) -> Values:
+        now = read_values(self.setup)
+        return {name: now[name] for name, was in self._began.items() if now.get(name, was) != was}
 
     def note_settings(self) -> None:
         """Remember the settings as they are, to see which of them training changes."""
@@ -119,6 +124,7 @@ class Checkpointer:
         """Go back to the latest snapshot, but for the callbacks."""
         state, fit = self.store.snapshot, self.fit
         assert state is not None
+        set_values(self.setup, {name: self._began[name] for name in self._moved()})
         load_parts(self.setup, state, at_rest=False, unlike=unlike)
         if "optimizer" not in unlike:
             self.driver.base = state.get("base rates", self.driver.base)
@@ -132,7 +138,7 @@ class Checkpointer:
     def restore_callbacks(self) -> None:
         """Give the callbacks their state of the latest snapshot."""
         assert self.store.snapshot is not None
-        load_callbacks(self.hooks, self.store.snapshot)
+        load_callbacks(self.hooks, self.store.snapshot, self.fit)
 
     def close(self, *, alone: bool) -> None:
         """Put on record how the fit ended. `alone`: the other processes may not have got here."""

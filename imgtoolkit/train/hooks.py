@@ -8,6 +8,7 @@ __all__ = ['EPOCH', 'ValueLog', 'epoch_means', 'Hooks']
 # %% ../../nbs/train/hooks.ipynb #1ba56800
 import inspect
 import math
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from statistics import fmean
@@ -85,15 +86,19 @@ class Hooks:
     def __init__(
         self, learn: LearnerView, average: WeightAverage, callbacks: Sequence[Callback]
     ) -> None:
-        self.learn, self.callbacks, self.of_fit = (
-            learn,
-            checked_callbacks(callbacks),
-            list[Callback](),
-        )
+        self._learn = weakref.ref(learn)  # so that a Learner frees its model as soon as it goes
+        self.callbacks, self.of_fit = checked_callbacks(callbacks), list[Callback]()
         self.step: Step | None = None
         self.log: ValueLog | None = None
         self._first, self._last = [Mixing(), average], [Clipping()]
         self._hook = ""
+
+    @property
+    def learn(self) -> LearnerView:
+        """What each hook is given."""
+        learn = self._learn()
+        assert learn is not None
+        return learn
 
     @property
     def users(self) -> list[Callback]:

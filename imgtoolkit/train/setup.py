@@ -120,7 +120,8 @@ class Setup:
         self.seed_is_chosen = True
         self._optimizer: tuple[list[object], Optimizer] | None = None
         self.check()
-        self.initial = {"options": self.options, "frozen": self.frozen}
+        named = optimizer if isinstance(optimizer, str) else None
+        self.initial = {"options": self.options, "frozen": self.frozen, "optimizer": named}
 
     def check(self) -> None:
         """Raise if the choices do not go together."""

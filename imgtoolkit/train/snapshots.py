@@ -25,7 +25,10 @@ from imgtoolkit.core.state import (
 from ..optim.driver import SCHEDULER_NOTES, RateDriver, put_at_rest
 from ..optim.torch_schedulers import group_rates
 from ..runs.checkpoint import State
+from ..runs.fits import FitRecord
 from .callbacks.base import Callback
+from .describing import by_name, shapes_training
+from .drift import AttributeState, set_values
 from .hooks import Hooks
 from .setup import Setup
 
@@ -100,7 +103,7 @@ def load_parts(setup: Setup, state: State, *, at_rest: bool, unlike: Collection[
     if isinstance(setup.own_loss, nn.Module) and "loss" not in unlike:
         with suppress(ValueError):  # such as a running mean of each class's loss
             load_weights(setup.own_loss, state.get("loss", {}), "The run's checkpoint")
-    setup.set_options(**state.get("changed options", {}))
+    set_values(setup, state.get("moved", {}))
     setup.average.load_state_dict(cpu_copy(state.get("average", {})))
     optimizer, base = setup.optimizer, group_rates(setup.optimizer)
     _load_optimizer(optimizer, state, keep_settings="optimizer" in unlike)
@@ -114,18 +117,31 @@ def load_parts(setup: Setup, state: State, *, at_rest: bool, unlike: Collection[
         loader.restore(position)
 
 # %% ../../nbs/train/snapshots.ipynb #e90ae4bb
-def _stateful(hooks: Hooks) -> dict[str, Any]:
+def _stateful(hooks: Hooks, fit: FitRecord | None) -> dict[str, tuple[Callback, Any]]:
+    """Each callback that has a state, with what holds that state."""
     keeping = [callback for callback in hooks.users if hasattr(callback, "state_dict")]
-    return {
-        f"callback {i} {type(callback).__name__}": callback for i, callback in enumerate(keeping)
+    holders: dict[str, tuple[Callback, Any]] = {
+        f"callback {i} {type(own).__name__}": (own, own) for i, own in enumerate(keeping)
     }
+    device = next((weight.device for weight in hooks.learn.model.parameters()), "cpu")
+    for kind, callback in by_name(filter(shapes_training, hooks.users)).items():
+        if not hasattr(callback, "state_dict"):
+            fixed, varying = (
+                {key.split(".")[2] for key in keys if key.startswith(f"callbacks.{kind}.")}
+                for keys in ((fit.settings, fit.varying) if fit else ((), ()))
+            )
+            holders[f"callback {kind}"] = (
+                callback,
+                AttributeState(callback, fixed - varying, device),
+            )
+    return holders
 
 
-def take_callbacks(hooks: Hooks) -> State:
-    """The state of each callback that has one."""
+def take_callbacks(hooks: Hooks, fit: FitRecord | None) -> State:
+    """The state of each callback. Without `fit`, any attribute may turn out to be state."""
     state: State = {}
-    for name, callback in _stateful(hooks).items():
-        state[name] = own = cpu_copy(callback.state_dict())
+    for name, (_, holder) in _stateful(hooks, fit).items():
+        state[name] = own = cpu_copy(holder.state_dict())
         if world().size > 1 and len(set(gather(state_digest(own)))) > 1:
             state |= {f"{name}, rank {rank}": other for rank, other in enumerate(gather(own))}
     return state
@@ -136,21 +152,22 @@ def callback_states(state: State) -> State:
     return {name: value for name, value in state.items() if name.startswith("callback ")}
 
 
-def load_callbacks(hooks: Hooks, state: State) -> None:
+def load_callbacks(hooks: Hooks, state: State, fit: FitRecord) -> None:
     """Restore callbacks whose `before_fit` has run."""
-    for name, callback in _stateful(hooks).items():
+    for name, (_, holder) in _stateful(hooks, fit).items():
         if name in state:
-            callback.load_state_dict(
-                cpu_copy(state.get(f"{name}, rank {world().rank}", state[name]))
-            )
+            holder.load_state_dict(cpu_copy(state.get(f"{name}, rank {world().rank}", state[name])))
 
 
-def load_callbacks_between_fits(hooks: Hooks, state: State) -> None:
+def load_callbacks_between_fits(hooks: Hooks, state: State, fit: FitRecord) -> None:
     """Restore callbacks while no fit runs."""
-    known: list[Callback] = [call for name, call in _stateful(hooks).items() if name in state]
+    holders = _stateful(hooks, fit).items()
+    known = [
+        callback for name, (callback, holder) in holders if name in state and holder is callback
+    ]
     if known:
         with preserve_model(hooks.learn.model):
             hooks.call(known, "before_fit")
-            load_callbacks(hooks, state)
+            load_callbacks(hooks, state, fit)
             hooks.call(known, "after_fit")
-        load_callbacks(hooks, state)
+    load_callbacks(hooks, state, fit)

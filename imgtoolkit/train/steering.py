@@ -29,11 +29,13 @@ from ..runs.fits import FitRecord
 from ..runs.split import read_split, warn_of_leak
 from ..runs.store import RunStore, states_before
 from .callbacks.base import Callback, LearnerView
+from .copying import forgiving_copies
 from .describing import describe_changeable, shapes_training
+from .drift import set_values
 from .hooks import Hooks
 from .jobs import Jobs
 from .loop import Loop
-from .resuming import unlike_parts
+from .resuming import layers_to_compare, unlike_parts
 from .setup import Setup
 from .snapshots import load_callbacks_between_fits, load_parts, load_weights_of
 
@@ -73,12 +75,10 @@ class Steering:
 
     def _load(self, state: State, fit: FitRecord) -> None:
         setup = self.setup
-        load_weights_of(
-            setup, state, "The run's checkpoint"
-        )  # lazy layers need them to be described
+        load_weights_of(setup, state, "The run's checkpoint")  # first, for lazy layers
         now = describe_changeable(setup, self.hooks, group_rates(setup.optimizer))
         unlike = set() if fit.version == 1 else unlike_parts(differences(fit.settings, now))
-        load_callbacks_between_fits(self.hooks, state)
+        load_callbacks_between_fits(self.hooks, state, fit)
         load_parts(setup, state, at_rest=True, unlike=unlike)
         setup.engine.model.eval()
 
@@ -125,7 +125,9 @@ class Steering:
         fit = store.head or store.record.records[-1]
         model, layers = setup.engine.model, fit.settings["layers"]
         setup.engine.materialise(setup.data.train.peek)
-        if changed := first_changed_layer(layers, describe_layers(model)):
+        if changed := first_changed_layer(
+            layers, layers_to_compare(fit, describe_layers(model), store)
+        ):
             raise ValueError(f"The run had another {changed}. Build the model as it was trained.")
         self.adopt_seed()
         # What the script itself changed after making its Learner, it need not say again.
@@ -134,6 +136,9 @@ class Steering:
         setup.set_options(**{k: last[k] for k in first if own.get(k) == first[k] != last[k]})
         if began.get("frozen") == setup.frozen:
             freeze_prefixes(model, ended["frozen"])
+        for earlier in store.record.fits[:-1]:
+            moved = earlier.setup.get("moved", {})
+            set_values(setup, {k: moved[k] for k in moved if k.startswith(("model", "loss"))})
         self._load(store.snapshot, fit)
         store.move_to(store.head)
         store.adopt(mend=False)
@@ -166,7 +171,7 @@ class Steering:
         parent = None if fit.parent is None else store.record.records[fit.parent]
         is_last = store.is_at_head
         with store.claimed(resume=False) if is_last else nullcontext():
-            self._load(start, fit)
+            self._load(start | {"moved": fit.setup.get("began", {})}, fit)
             if not is_last:  # a script that is run again passes an undo that is on record
                 store.move_to(parent)
             elif parent and ends[0] and not parent.position.finished:
@@ -230,11 +235,12 @@ class Steering:
             self._reopen_if_fresh()
         self.check_state_is_there("branch from")
         memo: dict[int, Any] = {id(self.hooks.learn): learn}
-        setup, last = self.setup.copy(memo), self.last_call(store.fit)
+        last = self.last_call(store.fit)
         of_fit = self.hooks.of_fit if loop else last.callbacks if last else []
-        callbacks, of_fit = (
-            [_copied(c, memo) for c in own] for own in (self.hooks.callbacks, of_fit)
-        )
+        callbacks = self.hooks.callbacks
+        with forgiving_copies([*callbacks, *of_fit, self.setup.own_loss], memo):
+            setup = self.setup.copy(memo)
+            callbacks, of_fit = copy.deepcopy((callbacks, of_fit), memo)
         twin = Steering(setup, Hooks(learn, setup.average, callbacks), store.branch(run_dir))
         if loop and store.snapshot:  # the model and the optimiser were copied in mid-stride
             for weight in setup.engine.model.parameters():
@@ -286,15 +292,3 @@ def _check_length(epochs: int, at: Position) -> None:
             f"epochs={epochs} counts the whole fit, and {at.epoch} are done. "
             f"Pass at least {at.epoch + 1}."
         )
-
-
-def _copied(callback: Callback, memo: dict[int, Any]) -> Callback:
-    try:
-        return copy.deepcopy(callback, memo)
-    except (TypeError, RuntimeError) as error:
-        if shapes_training(callback):
-            raise TypeError(
-                f"The callback {type(callback).__name__} cannot be copied for a branch: {error}. "
-                "Give it a __deepcopy__ method."
-            ) from error
-        return callback  # a listener, such as one with an open file, can serve both

@@ -143,7 +143,8 @@ class Trainer:
             with self._prepared(callbacks) as (driver, batches), store.claimed(resume=False):
                 rates = last.rates if last else Rates(fit.plan, None, parse_schedule(fit.plan.code))
                 settings = describe_fit(setup, self.hooks, driver.base, batches)
-                lines = counted(changes_from(fit, settings, setup, store, rates), strict=False)
+                lines = changes_from(fit, settings, setup, store, Rates(fit.plan))
+                lines = counted(lines, strict=False)
                 if lines and not (force and can_be_forced(lines)):
                     raise refusal(fit, lines, store)
                 if lines:
@@ -153,7 +154,6 @@ class Trainer:
                         setup, self.hooks, driver.base, settings["layers"], None
                     )
                     fit.setup["forced"] = list(lines)
-                    store.snapshot = (store.snapshot or {}) | {"changed options": {}}
                 self._carry_on(fit, driver, rates, call, unlike_parts(lines))
 
     def _carry_on(

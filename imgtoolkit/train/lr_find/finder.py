@@ -30,6 +30,7 @@ from ...optim.driver import RateDriver
 from ...optim.ranger import Ranger
 from ..callbacks.base import STEP_HOOKS, Callback, has_hook
 from ..callbacks.progress import Throttle, updatable_output
+from ..drift import AttributeState, read_values, set_values
 from ..hooks import Hooks
 from ..jobs import Jobs
 from .sweep import Sweep
@@ -55,22 +56,26 @@ def _scratch_optimizer(setup: Setup) -> Iterator[Optimizer]:
 
 
 @contextmanager
-def _borrowed_callbacks(hooks: Hooks) -> Iterator[list[Callback]]:
+def _borrowed_callbacks(setup: Setup, hooks: Hooks) -> Iterator[list[Callback]]:
     """Those that shape the step, since the loss must be the fit's. They get their state back."""
     callbacks: list[Any] = [callback for callback in hooks.all if has_hook(callback, *STEP_HOOKS)]
-    keeping = [callback for callback in callbacks if hasattr(callback, "state_dict")]
-    attributes = [(vars(callback), dict(vars(callback))) for callback in keeping]
+    values, own = read_values(setup), [getattr(callback, "__dict__", {}) for callback in callbacks]
+    attributes = [dict(held) for held in own]
     hooks.call(callbacks, "before_fit")
-    states = [(callback, cpu_copy(callback.state_dict())) for callback in keeping]
+    holders = [
+        c if hasattr(c, "state_dict") else AttributeState(c, (), setup.engine.device)
+        for c in callbacks
+    ]
+    states = [cpu_copy(holder.state_dict()) for holder in holders]
     try:
         yield callbacks
     finally:
         hooks.step = None
         hooks.call(callbacks, "after_fit")
-        for callback, state in states:
-            callback.load_state_dict(state)
-        for own, before in attributes:  # what `before_fit` itself has replaced
-            own.update(before)
+        for holder, state, held, before in zip(holders, states, own, attributes, strict=True):
+            holder.load_state_dict(state)
+            held.update(before)  # what `before_fit` itself has replaced
+        set_values(setup, values)
 
 
 def _endless(loader: ResumableLoader, seed: tuple[int, ...]) -> Generator[Any, None, None]:
@@ -134,7 +139,7 @@ class Finder:
             preserve_model(with_loss(engine.model, setup.loss)),
             setup.training(self.hooks.change_the_loss),
             _scratch_optimizer(setup) as optimizer,
-            _borrowed_callbacks(self.hooks) as callbacks,
+            _borrowed_callbacks(setup, self.hooks) as callbacks,
             closing(_endless(loader, seed)) as batches,
         ):
             seed_everything(*seed, world().rank)
