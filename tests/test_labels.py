@@ -1,6 +1,7 @@
 """Label tables in the formats and with the conventions that data sets ship with."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import imgtoolkit as itk
+from imgtoolkit.data.sources.names import ImageIndex
 
 N = 12
 FILES = [f"{i}.jpg" for i in range(N)]
@@ -82,7 +84,9 @@ def test_a_misread_encoding_is_shown_with_its_remedy(root):
     assert heard(from_csv, file, encoding="windows-1251")[0].classes == ["кошка"]
 
 
-@pytest.mark.parametrize(("yes", "no"), [(1, 0), (1.0, 0.0), (True, False), (1, None), (1, -1)])
+@pytest.mark.parametrize(
+    ("yes", "no"), [(1, 0), (1.0, 0.0), (True, False), (1, None), (1, -1), ("1.0e+00", "NaN")]
+)
 def test_one_hot_and_multi_hot_columns(root, yes, no):
     data, said = load(root, hot(PETS, ["dog", "cat", "sea lion"], yes, no))
     assert data.frame["label"].tolist() == PETS and not data.multi_label and not said
@@ -97,6 +101,21 @@ def test_uncertain_and_odd_indicators_are_pointed_out(root):
     assert data.frame["label"][2] == ["b"] and "-1 means uncertain" in said
     with pytest.raises(ValueError, match=r"line 3: '0\.5' in column 'a'"):
         load(root, {"a": [1, 0.5] * 6, "b": 0}, label_column=["a", "b"])
+
+
+def test_a_total_row_or_a_stray_nul_changes_no_label(root):
+    frame = pd.DataFrame({"file": FILES, **hot(PETS, PETS), "is_valid": [0, 1] * 6})
+    frame.loc[N] = ["Total", 4, 4, 4, None]
+    data, said = heard(from_dataframe, frame, root=root)
+    assert data.frame["label"].tolist() == PETS and "Skipped 1 of 13" in said
+    frame = pd.DataFrame({"file": FILES, "label": ["cat\0", *PETS[1:]]})
+    assert quietly(from_dataframe, frame, root=root).frame["label"].tolist() == PETS
+
+
+def test_many_files_of_one_name_are_told_apart_quickly():
+    paths = [f"/set/images/patient{i}/scan.png" for i in range(20_000)]
+    index = ImageIndex(Path("/set"), paths)
+    assert [index.find(f"/old/v1/patient{i}/scan.png") for i in range(20_000)] == paths
 
 
 def test_an_indicator_called_train_is_a_class_or_the_split(root):
@@ -146,6 +165,7 @@ def test_one_number_is_one_class(root, cells, classes):
     [
         (["scab", "rust", "scab rust"], "label_sep=' '"),
         (["a|b", "a|c", "d"], "label_sep='|'"),
+        (["a,b", "a,c", "b,c"], "label_sep=','"),
         (["red, old", "red", "old"], "label_sep=','"),
         ([20 + 1.37 * i for i in range(N)], "continuous"),
         (["sea lion", "sea eagle", "lion"], ""),

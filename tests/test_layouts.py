@@ -75,7 +75,7 @@ def test_splits_are_found_by_their_contents(tmp_path, folders, options, expected
     [
         ["bus", "train", "tram"],
         ["invalid", "valid"],
-        ["bus", "car", "train", "valid"],
+        ["bus", "train", "valid"],
         ["bus/a", "test_tube/b", "train_station/c", "train_station/d", "zoo/e"],
         ["cat/tabby", "cat/siamese", "dog/pug", "dog/collie"],
     ],
@@ -85,6 +85,7 @@ def test_a_class_may_be_named_like_a_split(tmp_path, folders, parents):
     data = quietly(from_folder, fill(tmp_path, *(p + name for p in parents for name in folders)))
     assert data.classes == sorted({name.split("/")[0] for name in folders})
     assert len(data.frame) == 5 * len(folders) * len(parents) and data.test is None
+    assert quietly(from_folder, tmp_path, classes=data.classes).frame.equals(data.frame)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +99,13 @@ def test_a_class_may_be_named_like_a_split(tmp_path, folders, parents):
         (["exam", "essay", "test"], {"classes": ["essay", "exam", "test"]}, "essay exam test"),
         ([*pets("train"), "val/images"], {"test_folder": "val"}, "cat dog"),
         ([*pets("train"), "val"], {"test_folder": "val"}, "cat dog"),
+        (pets("images", "masks"), {"exclude": ["masks"]}, "cat dog"),
+        ([*pets("train"), "train/test"], {"classes": ["cat", "test"]}, "cat test"),
+        (
+            ["test_tube", "train_track"],
+            {"classes": ["test_tube", "train_track"]},
+            "test_tube train_track",
+        ),
         (["cat", "dog", "unlabeled"], {"exclude": ["unlabeled"]}, "cat dog"),
         (["cat/images", "cat/masks", "dog/images"], {"exclude": ["masks"]}, "cat dog"),
     ],

@@ -130,7 +130,7 @@ def report_folders(part: Part, classes: Sequence[str]) -> None:
             f"The files in {some(masks)} look like segmentation masks, but were read as images to "
             f"classify. Pass exclude={masks} to leave them out, or classes= if they belong."
         )
-    if odd := [name for name in classes if column_key(name) in _UNLABELLED]:
+    elif odd := [name for name in classes if column_key(name) in _UNLABELLED]:
         doubts.append(
             f"The folder {some(odd)} looks like unlabelled images, but was read as a class. Pass "
             f"exclude={odd} to leave it out, or classes= if it is one. For labels in a table, "

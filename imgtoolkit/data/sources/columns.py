@@ -72,7 +72,7 @@ _FILLERS = _NEGATIONS | {
 
 def as_flag(cell: str) -> bool | None:
     """Yes or no, if that is what the cell says."""
-    if number := re.fullmatch(r"([01])([.,]0+)?", cell):
+    if number := re.fullmatch(r"([01])([.,]0*)?([eE][-+]?0+)?", cell):
         return number[1] == "1"
     return True if cell.casefold() in _YES else False if cell.casefold() in _NO else None
 
@@ -101,6 +101,8 @@ def _read_split(
             continue
         if cell.casefold() in _SPLIT_WORDS:
             sides[cell] = _SPLIT_WORDS[cell.casefold()]
+        elif len(roles := roles_in(cell)) == 1 and not _NEGATIONS & set(words_in(cell)):
+            sides[cell] = roles.pop()  # such as "PublicTest"
         elif (flag := as_flag(cell)) is not None:
             sides[cell] = _meanings(table, at, chosen)[flag]
         else:

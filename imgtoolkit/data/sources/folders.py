@@ -27,7 +27,7 @@ from imgtoolkit.data.sources.layouts import (
     share_classes,
     unwrapped,
 )
-from .listing import Listing, tidy_name
+from .listing import Listing, tidy_name, words_in
 from .walking import Folder, absolute, find_images
 
 # %% ../../../nbs/data/sources/folders.ipynb #8a22ff67
@@ -57,13 +57,16 @@ def _named_folder(top: Folder, argument: str, name: StrPath | None) -> list[Fold
         if (path := absolute(base / Path(name).expanduser())).is_dir():
             if top.path.is_relative_to(path) or not any(find_images(path)):
                 raise ValueError(f"{argument}={str(name)!r} must hold a part of the images.")
-            return [Folder(path)]
+            return [Folder(path, top.keeps)]
     raise FileNotFoundError(
         f"{argument}={str(name)!r} is not a folder. {top.path} holds: "
         f"{some((folder.name for folder in top.filled), 20) or 'no folders of images'}."
     )
 
 # %% ../../../nbs/data/sources/folders.ipynb #77b791bd
+_IF_A_CLASS = "If it is a class, name all classes in classes=."
+
+
 def _add_classes(
     listing: Listing, parent: Folder, folders: list[Folder], split: str | None
 ) -> None:
@@ -119,29 +122,40 @@ def _splits_inside_classes(listing: Listing, folders: list[Folder]) -> bool:
     return True
 
 
+def _doubt_flat_splits(listing: Listing, folders: list[Folder]) -> None:
+    """`train` beside `bus` is a class; beside nothing but `test` it is a split with no labels."""
+    training = [folder for folder in folders if role_of(folder) == "train"]
+    if training and all(map(role_of, folders)):
+        if words_in(training[0].name)[-1].startswith(("train", "im", "set", "data")):
+            raise ValueError(
+                f"{training[0].path} has images outside class folders. {_IF_A_CLASS} {_LAYOUT}"
+            )
+        listing.remarks.doubts.append(
+            f"{some(folder.name for folder in folders)} sound like splits, but hold no class "
+            "folders and were read as classes. If they are, name them in classes=. If not, use "
+            "from_csv or label_pattern=."
+        )
+
+
 def _list_class_folders(
     listing: Listing, root: Folder, given: Layout, classes: Sequence[str]
 ) -> None:
     layout = find_layout(root, given, classes, listing.remarks)
+    held_out = {name for folder in layout.valid + layout.test for name in class_names(folder)}
     for folder in layout.train:
         inner = unwrapped(folder, classes)
-        _add_classes(listing, inner, inner.filled, "train")
+        strays = [child for child in inner.filled if child.name.lower() == "test"]
+        strays = [child for child in strays if child.name not in {*held_out, *classes}]
+        _add_classes(listing, inner, [c for c in inner.filled if c not in strays], "train")
+        listing.remarks.doubts += [f"{child.path} was left out. {_IF_A_CLASS}" for child in strays]
     if not layout.train:
-        named = [folder for folder in layout.rest + layout.test if role_of(folder)]
-        roles = {role_of(folder) for folder in named}
-        only_splits = len(named) >= len(layout.rest + layout.test) - (len(roles) > 1)
-        if "train" in roles and only_splits and not classes:
-            raise ValueError(
-                f"{named[0].path} has images outside class folders. If it is a class itself, "
-                f"name all classes in classes=. {_LAYOUT}"
-            )
+        if not classes:
+            _doubt_flat_splits(listing, layout.rest + layout.test)
         if not _splits_inside_classes(listing, layout.rest):
             _add_classes(listing, root, layout.rest, "train")
         if layout.test and not given.test and not holds_classes(layout.test[0]):
-            listing.remarks.doubts.append(
-                f"The folder {layout.test[0].name} was taken for a test set. If it is a class, "
-                "name all classes in classes=."
-            )
+            taken = f"The folder {layout.test[0].name} was taken for a test set."
+            listing.remarks.doubts.append(f"{taken} {_IF_A_CLASS}")
     trained = {*classes, *(labels[0] for labels in set(listing.labels))}
     for split, folders in [("valid", layout.valid), ("test", layout.test)]:
         for folder in folders:
@@ -187,14 +201,24 @@ def list_folder(
     classes: Sequence[str] | None = None,
 ) -> Listing:
     """The labelled images under `root`, with their split if the folders give one."""
-    top = folder = Folder(existing_folder(root))
+    patterns, left_out = [exclude] if isinstance(exclude, str) else list(exclude), set[str]()
+
+    def keeps(path: str) -> bool:
+        name = path.removeprefix(str(top.path)).replace(os.sep, "/")
+        if any(fnmatch(name, f"*/{pattern.strip('/')}") for pattern in patterns):
+            left_out.add(path)
+        return path not in left_out
+
+    top = folder = Folder(existing_folder(root), keeps if patterns else None)
     given = Layout(
         valid=_named_folder(top, "valid_folder", valid_folder),
         test=_named_folder(top, "test_folder", test_folder),
     )
-    while (inner := _inside_wrapper(folder, classes or ())) and label_pattern is None:
+    while label_pattern is None and (inner := _inside_wrapper(folder, classes or ())):
         folder = inner
     listing = Listing(folder.path)
+    if folder is not top and not any(map(role_of, folder.filled)):
+        listing.remarks.notes.append(f"The classes were read from inside {folder.name}.")
     if label_pattern is None:
         _list_class_folders(listing, folder, given, classes or ())
     else:
@@ -203,12 +227,10 @@ def list_folder(
         for place in (f"{part.path}{os.sep}" for part in folders):  # it may lie in another part
             pairs = zip(listing.paths, listing.splits, strict=True)
             listing = listing.where(side == split or not p.startswith(place) for p, side in pairs)
-    if patterns := [exclude] if isinstance(exclude, str) else list(exclude):
-        before = len(listing.paths)
-        listing = listing.where(not _excluded(name, patterns) for name in listing.names())
-        listing.skipped = [item for item in listing.skipped if not _excluded(item[0], patterns)]
-        said = listing.remarks.notes if len(listing.paths) < before else listing.remarks.doubts
-        said.append(f"Files that {exclude=} left out: {before - len(listing.paths)}.")
+    if left_out:
+        listing.remarks.notes.append(f"Files and folders left out by exclude=: {len(left_out)}.")
+    elif patterns:
+        listing.remarks.doubts.append(f"{exclude=} fits no file or folder.")
     if "valid" not in listing.splits:
         listing.splits = [split if split == "test" else None for split in listing.splits]
     arguments = {"root": top.path, "label_pattern": label_pattern, "exclude": exclude}
@@ -238,10 +260,6 @@ def usual_side(root: StrPath) -> int | None:
         with suppress(BadImageError):
             sides.append(min(inspect_image(path)[:2]))
     return int(median(sides)) if sides else None
-
-
-def _excluded(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatch(f"/{name}/", f"*/{pattern.strip('/')}/*") for pattern in patterns)
 
 # %% ../../../nbs/data/sources/folders.ipynb #82abc9b3
 def list_source(source: StrPath | Iterable[StrPath], classes: Collection[str] = ()) -> Listing:

@@ -28,12 +28,16 @@ class ReadLabels(NamedTuple):
 
 
 def _is_minus_one(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-−]1([.,]0+)?", cell))
+    return bool(re.fullmatch(r"[-−]1([.,]0*)?([eE][-+]?0+)?", cell))
+
+
+def _is_blank(cell: str) -> bool:
+    return cell.casefold() in ("", "nan", "na", "n/a", "null")
 
 
 def is_indicator(cells: Collection[str]) -> bool:
     """Whether all of `cells` are 1, 0, −1, blank, or words for yes and no."""
-    return all(not c or _is_minus_one(c) or as_flag(c) is not None for c in set(cells))
+    return all(_is_blank(c) or _is_minus_one(c) or as_flag(c) is not None for c in set(cells))
 
 
 def _from_indicators(
@@ -50,7 +54,7 @@ def _from_indicators(
     }
     has_zeros = any(as_flag(cell) is False for cell in cells)
     labelled = {row for row, counts in zip(rows, deciding, strict=True) if counts}
-    labelled = {row for row in labelled if any(row) or not has_zeros}
+    labelled = {row for row in labelled if not (has_zeros and all(map(_is_blank, row)))}
     multi_label = len(names) < 2 or any(len(found[row]) != 1 for row in labelled)
     kind = "multi-label" if multi_label else "one-hot"
     remarks.notes.append(f"The labels were read as {kind}: {some(names)}.")
@@ -124,7 +128,7 @@ def _vectors(items: dict[str, list[str]], lists: bool) -> dict[str, tuple[str, .
     numeric = all(re.fullmatch(r"(-?1|0)(\.0*)?|True|False", bit) for bit in bits)
     if len(lengths) != 1 or min(lengths) < 2 or not numeric or decimals:
         return None
-    return {cell: tuple(bit.rstrip(".") for bit in vector) for cell, vector in vectors.items()}
+    return vectors
 
 
 def _one_spelling(names: Collection[str]) -> dict[str, str]:
@@ -172,7 +176,8 @@ def _joined_by(names: Collection[str], separator: str) -> str | None:
     words = [part for own in parts.values() for part in own]
     varied = len({len(own) for own in parts.values()}) > 1
     recombined = varied and len(parts) > len(set(words))
-    listed = separator in "|;" and len(words) > len(set(words))
+    listed = separator != " " and len(words) >= 2 * len(set(words))
+    listed = listed or (separator in "|;" and len(words) > len(set(words)))
     if made_of_labels and 4 * len(made_of_labels) >= len(joined):
         return made_of_labels[0]
     return joined[0] if joined and (recombined or listed) else None

@@ -121,8 +121,11 @@ def find_layout(root: Folder, given: Layout, classes: Collection[str], remarks: 
     held_out = given.valid + given.test
     taken = {folder.path for folder in held_out}
     folders = [folder for folder in root.filled if folder.path not in taken]
-    free = [folder for folder in folders if folder.name not in classes]
-    train = _training_folders(free, held_out, remarks) if len(free) == len(folders) else []
+    here = len({folder.name for folder in folders} & {*classes})
+    if here > max((len(class_names(folder) & {*classes}) for folder in folders), default=0):
+        free, train = [folder for folder in folders if folder.name not in classes], []
+    else:
+        free, train = folders, _training_folders(folders, held_out, remarks)
     free = [folder for folder in free if folder not in train]
     if not train:
         names = [folder.name for folder in folders]

@@ -54,26 +54,34 @@ class ImageIndex:
         self._prefix, self._by_name = f"{root}{os.sep}", _by_last_name(paths)
         folders = {path.rpartition(os.sep)[0] + os.sep for path in paths}
         self._folders = {part for path in folders for part in self._below(path)}
+        self._by_ending: dict[tuple[str, ...], dict[str, list[str]]] = {}
 
     def _below(self, path: str) -> list[str]:
         return _parts(path.removeprefix(self._prefix))
 
+    def _narrowed(self, ending: tuple[str, ...], paths: list[str]) -> dict[str, list[str]]:
+        """`paths`, which share this `ending`, by the folder before it; "" for none."""
+        if ending not in self._by_ending:
+            groups = self._by_ending[ending] = defaultdict[str, list[str]](list)
+            for path in paths:
+                groups[["", *self._below(path)][-len(ending) - 1]].append(path)
+        return self._by_ending[ending]
+
     def matches(self, name: str) -> list[str]:
         """The files that agree with most of the end of `name`, and contradict none of it."""
         *folders, last = _parts(name) or [""]
-        foreign, ranked = (
-            re.match(r"[/\\~]|\.\.|\w+:[/\\]", name),
-            defaultdict[int, list[str]](list),
-        )
-        for path in self._by_name.get(last, []):
-            own, shared = self._below(path)[:-1], 0
-            while shared < min(len(own), len(folders)) and own[~shared] == folders[~shared]:
-                shared += 1
-            # What is left of the name must not be a folder that is here.
-            elsewhere = shared < len(folders) and folders[~shared] not in self._folders
-            if shared == len(folders) or (elsewhere and (foreign or shared == len(own))):
-                ranked[shared].append(path)
-        return ranked[max(ranked, default=0)]
+        paths = self._by_name.get(last, [])
+        ending: tuple[str, ...] = (last,)
+        for folder in reversed(folders):
+            groups = self._narrowed(ending, paths)
+            if folder not in groups:
+                # The rest of the name is another machine's, unless it names a folder here.
+                here, foreign = folder in self._folders, re.match(r"[/\\~]|\.\.|\w+:[/\\]", name)
+                if "" in groups and (len(ending) > 1 or not here):
+                    return groups[""]
+                return paths if foreign and not here else []
+            paths, ending = groups[folder], (folder, *ending)
+        return paths
 
     def find(self, name: str) -> str | None:
         """The one file that `name` can mean, or None."""
@@ -131,15 +139,18 @@ class FileFinder:
         direct = set(paths) - {None} if lost else set()
         found = {}
         for name in sorted(lost):
-            folder = Path(self._as_written(name)).parent
-            if direct and folder != self.root and folder.is_dir():
+            if (
+                direct
+                and (folder := Path(self._as_written(name)).parent) != self.root
+                and folder.is_dir()
+            ):
                 continue  # its folder is there, so the file is simply missing
-            matches = [path for path in self._index.matches(name) if path not in direct]
+            matches = list(islice((p for p in self._index.matches(name) if p not in direct), 2))
             if len(matches) == 1 or (matches and not direct):
                 found[name] = _only_match(name, matches)
         folders = defaultdict[str | None, set[str]](set)
         for name, path in found.items():
-            folders[path].update(_parts(name)[-2:-1])
+            folders[path].add("/".join(_parts(name)[:-1]))
         # A file that names from two folders lead to is at most one of them.
         found = {name: path for name, path in found.items() if len(folders[path]) < 2}
         if found:

@@ -61,7 +61,7 @@ def column_key(name: object) -> str:
 def cell_text(value: Any) -> str:
     """A DataFrame's value as a cell."""
     if isinstance(value, str):
-        return tidy_name(value)
+        return tidy_name(value.replace(LIST_MARK, ""))
     if isinstance(value, list | tuple | set | np.ndarray):
         return "".join(cell_text(item) + LIST_MARK for item in value) or LIST_MARK
     if pd.isna(value):

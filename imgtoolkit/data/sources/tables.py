@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Literal
 
@@ -99,11 +100,14 @@ def _label_columns(table: Table, given: Columns, free: list[int]) -> int | list[
         if not names:
             raise ValueError("label_column=[] names no column.")
         return list(dict.fromkeys(choose_column(table, "label_column", name) for name in names))
-    hot = [i for i in free if is_indicator(table.columns[i]) and any(table.columns[i])]
+    hot = [i for i in free if is_indicator(table.columns[i])]
     by_name = named(table, LABEL_NAMES)
     if given.label_column is None and not by_name and hot == free and len(hot) > 1:
         return hot
-    advice = f", or a list such as {[table.header[i] for i in hot]}" if len(hot) > 1 else ""
+    nearly = [
+        table.header[i] for i in holding(table, lambda cell: is_indicator([cell])) if i in free
+    ]
+    advice = f", or a list such as {nearly}" if len(nearly) > 1 else ""
     return choose_column(table, "label_column", given.label_column, by_name, free, advice=advice)
 
 # %% ../../../nbs/data/sources/tables.ipynb #8f021340
@@ -119,40 +123,58 @@ def _merge(listing: Listing, at: int, labels: Labels, split: str | None, place: 
     listing.labels[at] = tuple(dict.fromkeys(old + labels))
 
 
+def _refuse_line_breaks(table: Table, row: int, texts: Iterable[str]) -> None:
+    if any("\n" in text for text in texts):
+        raise ValueError(
+            f"{table.place(row)}: a file name or label spans lines. Look for an unclosed quote."
+        )
+
+
+def _no_images(path: str, reason: str) -> ValueError:
+    return ValueError(
+        f"No row gives an image. For {path}, {reason}. "
+        "Check label_column=, and root=, the folder that the names start from."
+    )
+
+
+def _find_files(table: Table, at: int, finder: FileFinder, listing: Listing) -> Table:
+    """`table` with full paths in column `at`, less the rows that name no file, such as a total."""
+    names = table.columns[at]
+    paths = finder.find_all(names, listing.remarks)
+    for row in (row for row, path in enumerate(paths) if path is None):
+        _refuse_line_breaks(table, row, [names[row]])
+        reason = f"there is no such file ({table.place(row)})"
+        listing.skipped.append((f"{listing.root}{os.sep}{names[row]}", reason))
+    if not any(paths):
+        raise _no_images(*listing.skipped[0])
+    columns = [list(compress(cells, paths)) for cells in table.columns]
+    columns[at] = list(filter(None, paths))
+    return replace(table, columns=columns, lines=list(compress(table.lines, paths)))
+
+
 def _add_rows(
     listing: Listing,
     table: Table,
-    finder: FileFinder,
-    names: list[str],
-    rows: Iterable[tuple[Labels, str | None]],
+    rows: Iterable[tuple[str, Labels, str | None]],
     groups: list[str],
 ) -> None:
     seen: dict[bool, dict[str, int]] = {False: {}, True: {}}  # test rows are kept apart
-    paths, repeats = finder.find_all(names, listing.remarks), 0
-    for row, (path, (labels, split)) in enumerate(zip(paths, rows, strict=True)):
-        if "\n" in names[row] or any("\n" in label for label in labels):
-            raise ValueError(
-                f"{table.place(row)}: a file name or label spans lines. Look for an unclosed quote."
-            )
-        if path is None:
-            missing = f"{listing.root}{os.sep}{names[row]}"
-            listing.skipped.append((missing, f"there is no such file ({table.place(row)})"))
-        elif not labels and not listing.multi_label and split != "test":
-            listing.skipped.append((path, f"it has no label ({table.place(row)})"))
-        elif (at := seen[split == "test"].setdefault(path, len(listing.paths))) < len(
-            listing.paths
-        ):
-            _merge(listing, at, labels, split, table.place(row))
+    unlabelled, repeats = [], 0
+    for row, (path, labels, split) in enumerate(rows):
+        _refuse_line_breaks(table, row, labels)
+        places = seen[split == "test"]
+        if not labels and not listing.multi_label and split != "test":
+            unlabelled.append((path, f"it has no label ({table.place(row)})"))
+        elif path in places:
+            _merge(listing, places[path], labels, split, table.place(row))
             repeats += 1
         else:
+            places[path] = len(listing.paths)
             listing.add([path], labels, split)
             listing.groups += groups[row : row + 1]
-    if not seen[False] and listing.skipped:
-        path, reason = listing.skipped[0]
-        raise ValueError(
-            f"No row gives an image. For {path}, {reason}. "
-            "Check label_column=, and root=, the folder that the names start from."
-        )
+    listing.skipped[:0] = unlabelled
+    if not seen[False]:
+        raise _no_images(*(listing.skipped or [(listing.paths[0], "the row is marked test")])[0])
     if repeats:
         listing.remarks.notes.append(f"Rows that repeat a file were merged: {repeats}.")
 
@@ -174,11 +196,13 @@ def _doubt_groups(table: Table, columns: Iterable[int], remarks: Remarks) -> Non
 def _list_table(
     table: Table, finder: FileFinder, given: Columns, classes: Sequence[str] | None
 ) -> Listing:
-    remarks, taken = Remarks(), named(table, given.keys)
+    listing = Listing(finder.root)
+    remarks, taken = listing.remarks, named(table, given.keys)
     by_name = [i for i in named(table, PATH_NAMES) if i not in taken]
     headless = [0] if table.header[0] == "0" else []
     with_files = holding(table, has_image_suffix)
     path = choose_column(table, "path_column", given.path_column, with_files, by_name, headless)
+    table = _find_files(table, path, finder, listing)
     free = [i for i, name in enumerate(table.header) if name and i != path and i not in taken]
     if given.valid_column:
         splits = [choose_column(table, "valid_column", given.valid_column)]
@@ -202,12 +226,8 @@ def _list_table(
         groups = table.columns[choose_column(table, "group_column", given.group_column)]
     elif None in sides:
         _doubt_groups(table, [i for i in free if i != at], remarks)
-    listing = Listing(
-        finder.root, multi_label=labels.multi_label, classes=labels.classes, remarks=remarks
-    )
-    _add_rows(
-        listing, table, finder, table.columns[path], zip(labels.rows, sides, strict=True), groups
-    )
+    listing.multi_label, listing.classes = labels.multi_label, labels.classes
+    _add_rows(listing, table, zip(table.columns[path], labels.rows, sides, strict=True), groups)
     return listing
 
 

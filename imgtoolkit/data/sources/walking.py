@@ -7,7 +7,7 @@ __all__ = ['MAX_DEPTH', 'absolute', 'has_image_suffix', 'folder_contents', 'Fold
 
 # %% ../../../nbs/data/sources/walking.ipynb #de0e34bb
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
@@ -50,10 +50,12 @@ def folder_contents(folder: StrPath) -> tuple[list[Path], list[str]]:
 
 # %% ../../../nbs/data/sources/walking.ipynb #fa6d54b1
 class Folder:
-    """A folder's own `files` and its `children`."""
+    """A folder's own `files` and its `children`, less any that `keeps` turns down."""
 
-    def __init__(self, path: Path, above: tuple[Path, ...] = ()) -> None:
-        self.path, self.name, self._above = path, tidy_name(path.name), above
+    def __init__(
+        self, path: Path, keeps: Callable[[str], bool] | None = None, above: tuple[Path, ...] = ()
+    ) -> None:
+        self.path, self.name, self.keeps, self._above = path, tidy_name(path.name), keeps, above
 
     @cached_property
     def _contents(self) -> tuple[list["Folder"], list[str]]:
@@ -65,7 +67,10 @@ class Folder:
                 f"{self.path} is nested more than {MAX_DEPTH} folders deep. Flatten the tree."
             )
         folders, files = folder_contents(self.path)
-        return [Folder(path, (*self._above, real)) for path in folders], files
+        if self.keeps:
+            folders = [path for path in folders if self.keeps(str(path))]
+            files = list(filter(self.keeps, files))
+        return [Folder(path, self.keeps, (*self._above, real)) for path in folders], files
 
     @property
     def files(self) -> list[str]:
