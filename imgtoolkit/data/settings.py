@@ -6,8 +6,6 @@
 __all__ = ['F', 'DataSettings', 'read_options', 'DataOptions', 'spells_out_options']
 
 # %% ../../nbs/data/settings.ipynb #1f33e7ff
-import inspect
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
@@ -20,6 +18,7 @@ from torch import Tensor
 
 from ..core.arguments import check_choice, check_number
 from ..core.files import StrPath, cache_dir
+from ..core.signatures import spells_out
 from .loading.options import Interpolation, PipelineOptions, ResizeMode
 from .loading.samplers import MultiScale, Size
 from .sources.spreadsheets import cell_text
@@ -133,14 +132,6 @@ class DataOptions(TypedDict, total=False):
     cache_gb: float
 
 # %% ../../nbs/data/settings.ipynb #6862c9df
-def _explanations(owner: Any) -> dict[str, str]:
-    """The entries under `Args:` in a docstring, by name."""
-    section = (inspect.getdoc(owner) or "").partition("Args:\n")[2].partition("\n\n")[0]
-    return {
-        entry[1]: entry[0] for entry in re.finditer(r"^ {4}(\w+):.*(?:\n {8}.*)*", section, re.M)
-    }
-
-
 def spells_out_options(
     *explained_by: Any, without: Collection[str] = (), defaults: Mapping[str, Any] | None = None
 ) -> Callable[[F], F]:
@@ -148,25 +139,6 @@ def spells_out_options(
 
     Other arguments that it does not explain itself are looked up in `explained_by`.
     """
-
-    def decorate(target: F) -> F:
-        function: Any = vars(target)["__init__"] if isinstance(target, type) else target
-        signature = inspect.signature(function)
-        *parameters, _ = signature.parameters.values()
-        usual = vars(DataSettings()) | vars(PipelineOptions()) | dict(defaults or {})
-        parameters += [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=usual[name])
-            for name in DataOptions.__annotations__
-            if name not in without
-        ]
-        function.__signature__ = signature.replace(parameters=parameters)
-        entries: dict[str, str] = {}
-        for owner in (DataSettings, PipelineOptions, *explained_by, target):
-            entries |= _explanations(owner)
-        summary, _, example = (inspect.getdoc(target) or "").partition("\n\nExample:")
-        lines = "\n".join(entries[p.name] for p in parameters if p.name in entries)
-        summary = summary.partition("\n\nArgs:")[0]
-        target.__doc__ = f"{summary}\n\nArgs:\n{lines}\n\nExample:{example}"
-        return target
-
-    return decorate
+    usual = vars(DataSettings()) | vars(PipelineOptions()) | dict(defaults or {})
+    shown = {name: usual[name] for name in DataOptions.__annotations__ if name not in without}
+    return spells_out(shown, [DataSettings, PipelineOptions, *explained_by])
