@@ -9,7 +9,7 @@ import torch
 from helpers import RAW, python, save, tiny_cnn
 from sklearn.metrics import precision_recall_fscore_support
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 from torchvision import datasets, transforms
 
 import imgtoolkit as itk
@@ -115,3 +115,18 @@ for batches in (valid[:2], valid):
 """
     before, after = map(int, python("-c", script).split())
     assert after - before < 1.4 * 4 * 5000 * 10_000
+
+
+def test_torchvisions_folders_keep_their_names_and_files(tmp_path):
+    for name in ("a/cat/1.png", "a/dog/2.png", "b/cat/3.png", "b/dog/4.png", "c/dog/5.png"):
+        save(tmp_path / name)
+    a, b, c = (datasets.ImageFolder(tmp_path / name, transforms.ToTensor()) for name in "abc")
+    valid = DataLoader(ConcatDataset([a, Subset(b, [1])]), 2)
+    learn = itk.Learner(tiny_cnn(2), (DataLoader(a + b, 2), valid), progress=False)
+    frame = learn.predict().frame
+    assert frame["label"].tolist() == ["cat", "dog", "dog"]
+    assert [path[-5:] for path in frame["path"]] == ["1.png", "2.png", "4.png"]
+    assert learn.predict(DataLoader(c + c)).frame["label"].tolist() == ["dog", "dog"]
+    with pytest.raises(ValueError, match="number their classes differently"):
+        learn.evaluate(DataLoader(a + c))
+    assert learn.evaluate([DataLoader(a), DataLoader(c)])["loss"] > 0

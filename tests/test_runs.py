@@ -7,8 +7,10 @@ import subprocess
 import sys
 import warnings
 import weakref
+from argparse import Namespace
 from contextlib import nullcontext
 from functools import partial
+from uuid import uuid4
 
 import pandas as pd
 import pytest
@@ -29,6 +31,7 @@ from helpers import (
 from torch import nn
 from torch.optim import SGD
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR
+from torch.utils.data import DataLoader, TensorDataset
 
 import imgtoolkit as itk
 from imgtoolkit.cli import main
@@ -218,6 +221,20 @@ def scaled_loss(scale):
     return lambda logits, targets: scale * F.cross_entropy(logits, targets)
 
 
+class Fading(Noise):
+    def after_step(self, learn):
+        self.size *= 0.9
+
+
+def loss_from_arguments(scale):
+    args = Namespace(scale=scale, started=uuid4().hex)
+    return lambda logits, targets: args.scale * F.cross_entropy(logits, targets)
+
+
+def loaded(**options):
+    return {"data": (DataLoader(TensorDataset(*points(96, 96)[0]), **options), points(41))}
+
+
 CHANGES = {  # the name that the message gives: the Learner's options and the schedule, by version
     "optimizer.momentum": lambda i: ({"optimizer": lambda p: SGD(p, 0.1, [0.9, 0][i])}, 0.1),
     "optimizer.weight_decay": lambda i: ({"weight_decay": [0.01, 0.1][i]}, 0.1),
@@ -233,6 +250,10 @@ CHANGES = {  # the name that the message gives: the Learner's options and the sc
     "callbacks.Noise.size": lambda i: ({"callbacks": [Noise([0.1, 0.2][i])]}, 0.1),
     "callbacks: was": lambda i: ({"callbacks": [Noise(0.1)] * i}, 0.1),
     "EarlyStopping.patience": lambda i: ({"callbacks": [itk.EarlyStopping(patience=1 + i)]}, 0.1),
+    "callbacks.Fading.size": lambda i: ({"callbacks": [Fading([0.1, 0.2][i])]}, 0.1),
+    "loss.args.scale": lambda i: ({"loss": loss_from_arguments(1 + i)}, 0.1),
+    "data.batch_size": lambda i: (loaded(batch_size=16 + i), 0.1),
+    "data.sampler": lambda i: (loaded(batch_size=16, shuffle=bool(i)), 0.1),
     "ema": lambda i: ({"ema": [None, 0.9][i]}, 0.1),
     "data.samples": lambda i: ({"data": ([(x + i, y) for x, y in points()], points(41))}, 0.1),
 }

@@ -177,18 +177,27 @@ def test_branches_share_a_trunk_and_nothing_else(run_dir, tmp_path):
             trunk.branch(run_dir)
 
 
-def test_a_script_that_branches_gives_the_same_when_it_is_run_again(tmp_path):
-    def script():
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_script_that_branches_gives_the_same_when_it_is_run_again(tmp_path, saved):
+    def script(*callbacks):
         trunk, scores = learner(tmp_path), []
         trunk.fit(9, 0.05, until=1, resume=True)
         for epochs in (2, 3):
-            (branch := trunk.branch()).replan(epochs, itk.cosine(0.05))
-            scores.append(branch.resume().steps["loss"].tolist())
+            branch = trunk.branch(tmp_path / str(epochs) if saved else None)
+            branch.replan(epochs, itk.cosine(0.05))
+            scores.append(branch.resume(callbacks=callbacks).steps["loss"].tolist())
+            scores.append(branch.evaluate())
             trunk.resume(until=epochs)
         trunk.replan(4, itk.cosine(0.05))
         return scores, trunk.resume().steps["loss"].tolist()
 
+    with pytest.raises(ZeroDivisionError):
+        script(After(15, lambda learn: 1 / 0))
     assert script() == script() and len(itk.Run.open(tmp_path).fits[0].plans) == 2
+    if saved:
+        assert [itk.Run.open(tmp_path / name).epochs for name in "23"] == [2, 3]
+        with pytest.raises(FileExistsError, match="Choose another folder"):
+            learner(tmp_path).branch(tmp_path / "2")
 
 
 def test_a_divergence_can_be_replanned_undone_or_followed(run_dir):

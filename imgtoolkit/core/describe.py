@@ -13,12 +13,13 @@ import re
 import sys
 import sysconfig
 import time
+from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import partial
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,11 @@ def _compiled(code: object) -> object:
     return sorted(map(repr, code)) if isinstance(code, frozenset) else code
 
 
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(value) for value in code.co_consts if isinstance(value, CodeType))
+    return set(code.co_names).union(*inner)
+
+
 def _variables(function: FunctionType) -> dict[str, Any]:
     """The defaults, enclosed variables and globals that a function reads."""
     defaults = {
@@ -131,7 +137,9 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _entries(name: str, thing: Any, leave_out: Collection[int], depth: int) -> Iterator[Any]:
+def _entries(
+    name: str, thing: Any, leave_out: Collection[int], depth: int, named: Collection[str] = ()
+) -> Iterator[Any]:
     if id(thing) in leave_out or (isinstance(thing, float) and abs(thing - time.time()) < 1e8):
         return
     if isinstance(thing, Tensor | np.ndarray | np.generic) and not nn.parameter.is_lazy(thing):
@@ -147,14 +155,18 @@ def _entries(name: str, thing: Any, leave_out: Collection[int], depth: int) -> I
         yield name, f"a {type(thing).__name__} of {len(thing)}"
         items = list(thing.items() if isinstance(thing, Mapping) else enumerate(thing))
         parts = {without_addresses(key): value for key, value in items[: _ITEMS * 4]}
+    elif isinstance(thing, Namespace | SimpleNamespace):
+        parts = {key: value for key, value in vars(thing).items() if key in named}
     else:
         is_value = isinstance(thing, int | float | str | Enum)
         yield name, str(thing if is_value else getattr(thing, "__name__", type(thing).__name__))
         parts = {}
         with suppress(Exception):  # an object that resists being looked at must not cost a fit
             parts = _parts(thing, depth == _DEPTH)
+    functions = [inspect.unwrap(x) for x in (thing, *parts.values()) if inspect.isfunction(x)]
+    named = set(named).union(*(_names_in(x.__code__) for x in functions if _is_users(x)))
     for key, value in parts.items() if depth else ():
-        yield from _entries(f"{name}.{key}", value, {*leave_out, id(thing)}, depth - 1)
+        yield from _entries(f"{name}.{key}", value, {*leave_out, id(thing)}, depth - 1, named)
 
 
 def describe(name: str, thing: Any, leave_out: Collection[object] = ()) -> Description:

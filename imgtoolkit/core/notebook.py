@@ -26,7 +26,9 @@ def running_cell() -> str | None:
     return str(request.get("header", {}).get("msg_id"))
 
 # %% ../../nbs/core/notebook.ipynb #99cdc6d2
-def progress_bar(title: str, total: int, unit: str, *, delay: float = 1.0) -> "tqdm[Any]":
+def progress_bar(
+    title: str, total: int, unit: str, *, delay: float = 1.0, show: bool = True
+) -> "tqdm[Any]":
     """A progress bar that shows after `delay` seconds, and rarely redraws in a log file."""
     live = in_notebook() or sys.stderr.isatty()
     return tqdm(
@@ -35,6 +37,7 @@ def progress_bar(title: str, total: int, unit: str, *, delay: float = 1.0) -> "t
         unit=unit,
         unit_scale=unit == "B",
         delay=delay,
+        disable=not show,
         mininterval=0.2 if live else 10,
         file=sys.stdout if in_notebook() else sys.stderr,
     )

@@ -21,7 +21,7 @@ from ..data.adapters.combine import Chain, Map
 from ..data.loading.loader import ImageLoader
 from .engine import Engine
 from .epochs import ResumableLoader
-from .labels import class_names, renumbered
+from .labels import class_names, files_in_order, renumbered
 from .losses import ClassificationLoss, Loss
 from .metrics import Metric, default_metrics, in_chunks, is_built_in
 from .predictions import Predictions
@@ -140,6 +140,7 @@ class Predictor:
                 targets.add(step.targets[:kept])
                 paths += files or []
                 seen += kept
+        paths = paths or files_in_order(loader)
         loss_sum = float(torch.stack(losses).sum()) if losses else None
         return _Share(
             logits.tensor(), targets.tensor(), paths if len(paths) == seen else None, loss_sum

@@ -10,6 +10,8 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -112,6 +114,7 @@ class RunStore:
         self.missing_state: str | None = None  # why the weights are not those of `position`
         self.is_written = True  # False if the latest snapshot could not be written
         self._saved_rows, self._rows_changed = (0, 0), True
+        self._branches = set[Path | None]()  # the folders of those that this Learner made
 
     @property
     def history(self) -> History:
@@ -245,9 +248,38 @@ class RunStore:
         self.save(state | {"after undo": True})
         self.on_disk(lambda folder: take_back_best(folder, fit))
 
+    def _place_in_words(self, fit: FitRecord) -> str:
+        epoch = fit.first_epoch + self.position.progress * self.position.epochs
+        return f"{self.record.path or 'a run in memory'} at epoch {epoch:.4g}"
+
+    def saved_branch(self, run_dir: StrPath) -> "RunStore | None":
+        """The branch that an earlier run of the script made here, as it stood when it was made."""
+        twin, fit = RunStore(run_dir), self.fit
+        saved = twin.on_disk(lambda folder: read_record(folder.path))
+        if saved is None:
+            return None
+        own = saved.records[fit.number : fit.number + 1] if fit else []
+        is_from_here = fit and [(r.started, r.settings.get("initial weights")) for r in own] == [
+            (fit.started, fit.settings.get("initial weights"))
+        ]
+        is_new = self.folder and saved.path not in self._branches
+        if not (fit and is_new and is_from_here and saved.parent == self._place_in_words(fit)):
+            raise FileExistsError(
+                f"{saved.path} holds another run. Choose another folder for this one, or "
+                f"take up that one with itk.Run.open({str(run_dir)!r}).learner()."
+            )
+        twin.read()
+        twin.adopt(mend=False)
+        found = twin.record.records[fit.number]
+        is_at_end = self.position.place == found.position.place
+        twin.move_to(found, None if is_at_end else replace(self.position))
+        self._branches.add(saved.path)
+        return twin
+
     def branch(self, run_dir: StrPath | None) -> "RunStore":
         """A store of its own with the run up to where the Learner is, and its last fit's start."""
         twin, fit = RunStore(run_dir, self.record.note), self.fit
+        self._branches.add(twin.record.path)
         with twin.claimed(resume=False):
             if fit is None:
                 return twin
@@ -261,8 +293,7 @@ class RunStore:
             twin.record = record_of({"fits": own, "head": fit.number}, twin.record.path)
             twin.record.note, twin.split = self.record.note, self.split
             twin.record.chunks = [c for c in self.record.chunks if c["fit"] <= fit.number]
-            epoch = fit.first_epoch + self.position.progress * self.position.epochs
-            twin.record.parent = f"{self.record.path or 'a run in memory'} at epoch {epoch:.4g}"
+            twin.record.parent = self._place_in_words(fit)
             twin.move_to(twin.head)
             twin.save(state)
             for name in dict.fromkeys(states_before(self.record, fit)):

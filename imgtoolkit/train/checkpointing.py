@@ -23,7 +23,7 @@ from ..runs.fits import FitRecord, lineage
 from ..runs.history import History
 from ..runs.store import RunStore, state_name
 from .callbacks.base import has_hook
-from .describing import describe_changeable
+from .describing import constructor_arguments, describe_changeable
 from .drift import Values, read_values, set_values
 from .hooks import Hooks
 from .setup import Setup
@@ -90,6 +90,10 @@ class Checkpointer:
         before, self._described = self._described or now, now
         varying = [name for name in before if now.get(name) != before[name]]
         fit.varying = list(dict.fromkeys(fit.varying + varying))
+        # A value that was given and then decays: as it was given, and as it is now.
+        given = fit.settings | {name: own[0] for name, own in fit.setup.get("given", {}).items()}
+        decaying = constructor_arguments(setup, self.hooks) & {*fit.varying} & given.keys()
+        fit.setup["given"] = {name: [given[name], now.get(name)] for name in sorted(decaying)}
         fit.settings = {k: value for k, value in fit.settings.items() if k not in fit.varying}
         moved = gather(self._moved())[0]
         fit.setup |= {"moved": moved, "began": {name: self._began[name] for name in moved}}

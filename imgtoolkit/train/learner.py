@@ -559,7 +559,8 @@ class Learner:
         """An independent Learner in the same state, with copies of the model and the callbacks.
 
         Args:
-            run_dir: A new folder for its run. Without one, it is kept in memory.
+            run_dir: A new folder for its run, where a script that is run again finds it. Without
+                one, it is kept in memory.
 
         Example:
             >>> other = learn.branch()

@@ -31,7 +31,7 @@ _STRUCTURE = (
 
 
 def layers_to_compare(fit: FitRecord, layers: dict[str, str], store: RunStore) -> dict[str, str]:
-    """`layers`, but as `fit` had them where training moves their settings, as it may a dropout's."""
+    """`layers`, but as `fit` had them where training moves their settings, like a dropout's."""
     moved = (
         name
         for own in lineage(store.record.records, fit.number)
@@ -42,6 +42,18 @@ def layers_to_compare(fit: FitRecord, layers: dict[str, str], store: RunStore) -
     return layers | {path: saved[path] for path in paths & saved.keys() & layers.keys()}
 
 
+def _given_values(fit: FitRecord, settings: Description, store: RunStore) -> Description:
+    """What a fresh Learner's loss and callbacks must be given, unless they are the used ones."""
+    if store.fit is not None or fit.parent is not None:
+        return {}
+    records = [own.setup.get("given", {}) for own in store.record.records]
+    return {
+        name: first
+        for name, (first, _) in fit.setup.get("given", {}).items()
+        if not any(settings.get(name) == own[name][1] for own in records if name in own)
+    }
+
+
 def changes_from(
     fit: FitRecord, settings: Description, setup: Setup, store: RunStore, rates: Rates
 ) -> dict[str, str]:
@@ -50,7 +62,7 @@ def changes_from(
     if fit.version == 1:
         data, loss = setup.data.data, setup.loss
         return differences_from_v1(fit.settings, settings, data, loss, setup.optimizer, rates)
-    lines = differences(fit.settings, settings)
+    lines = differences(fit.settings | _given_values(fit, settings, store), settings)
     if "images" in lines and store.split is not None and setup.data.images is not None:
         named = changed_images(store.split, setup.data.images)
         lines["images"] = f"images: {named}" if named else lines["images"]

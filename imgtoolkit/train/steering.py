@@ -241,13 +241,16 @@ class Steering:
         with forgiving_copies([*callbacks, *of_fit, self.setup.own_loss], memo):
             setup = self.setup.copy(memo)
             callbacks, of_fit = copy.deepcopy((callbacks, of_fit), memo)
-        twin = Steering(setup, Hooks(learn, setup.average, callbacks), store.branch(run_dir))
+        saved = None if run_dir is None else store.saved_branch(run_dir)
+        hooks = Hooks(learn, setup.average, callbacks)
+        twin = Steering(setup, hooks, saved or store.branch(run_dir))
         if loop and store.snapshot:  # the model and the optimiser were copied in mid-stride
             for weight in setup.engine.model.parameters():
                 weight.data = weight.data.contiguous()
             load_parts(setup, store.snapshot, at_rest=True)
             of_fit = [callback for callback in of_fit if shapes_training(callback)]
         if fit := twin.store.fit:
+            twin._expected = fit.plans[1:] if saved else []
             twin.remember(fit, Rates(fit.plan, None, parse_schedule(fit.plan.code)), of_fit)
         return twin
 
