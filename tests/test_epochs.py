@@ -99,6 +99,7 @@ def test_reshuffling_breaks_generators_and_buffers(root, kind):
 
 def test_a_users_graph_is_sharded_and_can_drop_the_last_batch(root, monkeypatch):
     assert len(numbers(itk.DALIDataLoader(user_graph(root), 6, drop_last=True))) == 42
+    assert sorted(numbers(itk.DALIDataLoader(user_graph(root), 6, seed=-1))) == list(range(43))
     shares = []
     for rank in range(3):
         monkeypatch.setenv("RANK", str(rank))

@@ -166,6 +166,8 @@ def test_one_number_is_one_class(root, cells, classes):
         (["scab", "rust", "scab rust"], "label_sep=' '"),
         (["a|b", "a|c", "d"], "label_sep='|'"),
         (["a,b", "a,c", "b,c"], "label_sep=','"),
+        (["16 0", "7 2", "5"], "label_sep=' '"),
+        ([7 * i for i in range(N)], "continuous"),
         (["red, old", "red", "old"], "label_sep=','"),
         ([20 + 1.37 * i for i in range(N)], "continuous"),
         (["sea lion", "sea eagle", "lion"], ""),
@@ -274,3 +276,21 @@ def test_a_missing_image_is_not_replaced_by_a_namesake(tmp_path):
 )
 def test_any_list_survives_pandas_own_writer(root, labels):
     assert load(root, {"label": labels})[0].frame["label"].tolist() == labels
+
+
+@pytest.mark.parametrize("labels", [{"breed": PETS}, hot(PETS, PETS)])
+@pytest.mark.parametrize("index", [None, "Unnamed: 0"])
+def test_row_numbers_are_passed_over_and_ids_are_known_by_their_files(root, labels, index):
+    frame = pd.DataFrame({"code": range(N), **labels}, index=range(100, 100 + N))
+    frame.to_csv(file := root / "numbered.csv", index_label=index)
+    assert quietly(from_csv, file).frame["label"].tolist() == PETS
+
+
+def test_spaced_columns_keep_their_meaning(root):
+    lines = [f"{name} {(-1) ** i:2}  1 {(-1) ** (i // 6):2}" for i, name in enumerate(FILES)]
+    (file := root / "attributes.txt").write_text("\n".join([str(N), "Bald Male Young ", *lines]))
+    data = quietly(from_csv, file, label_column=["Bald", "Young"])
+    assert data.frame["label"].tolist()[5:8] == [["Young"], ["Bald"], []]
+    file.write_text("\n".join(f"{name} {i % 2 + 5} 2 {i % 2}" for i, name in enumerate(FILES)))
+    assert "sep=' ' and label_column=1" in heard(from_csv, file)[1]
+    assert quietly(from_csv, file, sep=" ", label_column=1).classes == ["5", "6"]

@@ -107,6 +107,7 @@ def test_a_class_may_be_named_like_a_split(tmp_path, folders, parents):
             "test_tube train_track",
         ),
         (["cat", "dog", "unlabeled"], {"exclude": ["unlabeled"]}, "cat dog"),
+        (["cat", "dog", "test_images"], {"exclude": ["test_images"]}, "cat dog"),
         (["cat/images", "cat/masks", "dog/images"], {"exclude": ["masks"]}, "cat dog"),
     ],
 )
@@ -195,3 +196,19 @@ def test_names_that_are_not_utf8(tmp_path):
         quietly(itk.ImageData.from_dataframe, data.frame, root=data.root),
     ):
         assert again.classes == [odd, "tea"] and again.manifest.equals(data.manifest)
+
+
+@pytest.mark.parametrize("inside", ["", "train/"])
+def test_a_second_copy_among_the_classes_is_left_out(tmp_path, inside):
+    fill(tmp_path, *(inside + name for name in ["cat", "dog", *pets("animals")]))
+    data, said = heard(from_folder, tmp_path)
+    assert data.classes == ["cat", "dog"] and "animals holds the class folders again" in said
+    assert quietly(from_folder, tmp_path, classes=data.classes).frame.equals(data.frame)
+    assert len(quietly(from_folder, tmp_path, classes=["animals", "cat", "dog"]).frame) == 20
+
+
+@pytest.mark.parametrize("folders", [pets("set/set/train", "set/set/valid"), pets("photos")])
+def test_the_data_is_found_beside_a_test_folder(tmp_path, folders):
+    data = quietly(from_folder, fill(tmp_path, *folders, "test/test"))
+    assert data.classes == ["cat", "dog"] and len(data.frame) == 5 * len(folders)
+    assert len(data.test_frame) == 5

@@ -212,3 +212,14 @@ for backend in ("dali", "torch"):
 print(peak() - before)
 """
     assert int(python("-W", "ignore", "-c", script, tmp_path).split()[-1]) < 800
+
+
+def test_crop_pct_sizes_the_centre_crop_of_validation_and_exports(photos):
+    def batch(**options):
+        data = itk.ImageData.from_folder(photos, size=16, cache=False, **options)
+        return data.valid, next(iter(data.valid))[0]
+
+    loader, x = batch(crop_pct=0.5)
+    assert torch.equal(x, batch(resize_shorter=32)[1]) and not torch.equal(x, batch()[1])
+    again = loader_from_description(loader.paths, describe_preprocessing(loader), 64, loader.device)
+    assert torch.equal(next(iter(again))[0], x)

@@ -88,10 +88,10 @@ def report_copies(copies: Sequence[tuple[str, str, str]], remarks: Remarks) -> N
         )
 
 # %% ../../nbs/data/report.ipynb #345118d1
-_UNLABELLED = {
-    "images", "imgs", "jpegimages", "unlabeled", "unlabelled", "unlabeledimages", "unsorted",
-    "unclassified", "nolabel", "pred", "predict", "topredict", "prediction", "inference",
-}  # fmt: skip
+_UNLABELLED = re.compile(
+    r"(jpeg)?images|imgs|(un|not?|to)label.*|unsorted|tosort|unclassified|unsup(ervised)?|inference"
+    r"|(to|single)?pred(ict|ictions?)?|test(ing)?(sets?|data|images|imgs)\d*"
+)
 _MASKS = {
     "masks", "annotations", "labels", "groundtruth", "gt", "segmentation", "segmentations",
     "segmentationclass", "segmentationobject", "trimaps",
@@ -130,11 +130,11 @@ def report_folders(part: Part, classes: Sequence[str]) -> None:
             f"The files in {some(masks)} look like segmentation masks, but were read as images to "
             f"classify. Pass exclude={masks} to leave them out, or classes= if they belong."
         )
-    elif odd := [name for name in classes if column_key(name) in _UNLABELLED]:
+    elif odd := [name for name in classes if _UNLABELLED.fullmatch(column_key(name))]:
+        leave_out = f"exclude={odd} to leave it out, or " if len(odd) < len(classes) else ""
         doubts.append(
             f"The folder {some(odd)} looks like unlabelled images, but was read as a class. Pass "
-            f"exclude={odd} to leave it out, or classes= if it is one. For labels in a table, "
-            "use from_csv."
+            f"{leave_out}classes= if it is one. For labels in a table, use from_csv."
         )
 
 # %% ../../nbs/data/report.ipynb #6132601b

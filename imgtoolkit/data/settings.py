@@ -105,6 +105,7 @@ class DataOptions(TypedDict, total=False):
     size: Size
     resize_mode: ResizeMode
     resize_shorter: int | None
+    crop_pct: float | None
     area: tuple[float, float] | None
     aspect: tuple[float, float]
     flip: bool

@@ -70,7 +70,7 @@ class DALIDataLoader(EpochCounter):
         drop_last: Whether the last, short batch is dropped.
         num_threads: DALI's CPU threads.
         device: Where batches are made. By default this process's GPU, else the CPU.
-        seed: Of the order and the random operators.
+        seed: Of the order and the random operators. None or -1 for any.
 
     Example:
         >>> graph = itk.imagenet_valid_graph(itk.sample_data().root, 24)
@@ -89,12 +89,13 @@ class DALIDataLoader(EpochCounter):
     ) -> None:
         check_number("batch_size", batch_size, 1, whole=True)
         check_number("num_threads", num_threads, 1, whole=True)
-        check_number("seed", seed or 0, 0, whole=True)
+        seed = 0 if seed is None or seed == -1 else seed
+        check_number("seed", seed, 0, whole=True)
         self.graph, self.batch_size, self.num_threads, self.seed = (
             graph,
             batch_size,
             num_threads,
-            seed or 0,
+            seed,
         )
         self.device = resolve_device(device)
         pipeline, shuffles = self._build(0)

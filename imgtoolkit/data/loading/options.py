@@ -41,8 +41,8 @@ class PipelineOptions:
         size: Of the batches: a side, or (height, width).
         resize_mode: How an image gets the shape of `size`: "crop" it, "pad" it with black, or
             "squash" it. The last two show it whole.
-        resize_shorter: Validation resizes the shorter side to this, then crops the centre. By
-            default the crop takes 87.5% of the side.
+        resize_shorter: Validation resizes the shorter side to this, then crops the centre.
+        crop_pct: Otherwise, the share of the side that this crop takes. By default 0.875.
         area: The range of the share of an image that a training crop shows. By default (0.35, 1),
             and no such crop with `pad_crop`, "pad" or "squash".
         aspect: The range of a training crop's width over its height, relative to the usual one.
@@ -81,6 +81,7 @@ class PipelineOptions:
     size: Size = 128
     resize_mode: ResizeMode = "crop"
     resize_shorter: int | None = None
+    crop_pct: float | None = None
     area: tuple[float, float] | None = None
     aspect: tuple[float, float] = (3 / 4, 4 / 3)
     flip: bool = True
@@ -161,6 +162,8 @@ def _check(options: PipelineOptions) -> None:
     check_number("seed", options.seed, 0, whole=True)
     check_number("threads", options.threads, 1, 1024, whole=True)
     check_number("cache_gb", options.cache_gb, 0)
+    if options.crop_pct is not None:
+        check_number("crop_pct", options.crop_pct, 0.01, 1)
     if options.resize_shorter is not None:
         check_number("resize_shorter", options.resize_shorter, shortest, whole=True)
     for name, bounds, top in [

@@ -44,7 +44,7 @@ def centre_boxes(
     elif options.resize_shorter:
         scale = np.minimum(largest, shapes.min(axis=1, keepdims=True) / options.resize_shorter)
     else:
-        scale = largest * (0.875 if options.crop_area else 1)
+        scale = largest * (options.crop_pct or (0.875 if options.crop_area else 1))
     return _placed(scale * size / shapes, 0.5)
 
 

@@ -38,7 +38,7 @@ def describe_preprocessing(loader: ImageLoader) -> dict[str, Any]:
         "shrink_to": loader.store.shrink_to,
         "backend": loader.backend,
     }
-    for name in ("resize_mode", "value_range", "color_profiles"):
+    for name in ("resize_mode", "value_range", "color_profiles", "crop_pct"):
         if (value := getattr(options, name)) != getattr(PipelineOptions, name):
             description[name] = list(value) if isinstance(value, tuple) else value
     return description

@@ -23,6 +23,7 @@ from imgtoolkit.data.sources.layouts import (
     find_layout,
     holds_classes,
     is_plain,
+    repeats_classes,
     role_of,
     share_classes,
     unwrapped,
@@ -68,7 +69,11 @@ _IF_A_CLASS = "If it is a class, name all classes in classes=."
 
 
 def _add_classes(
-    listing: Listing, parent: Folder, folders: list[Folder], split: str | None
+    listing: Listing,
+    parent: Folder,
+    folders: list[Folder],
+    split: str | None,
+    classes: Collection[str],
 ) -> None:
     if not folders:
         seen = f"{len(parent.files)} images outside" if parent.files else "no images in"
@@ -77,18 +82,26 @@ def _add_classes(
         listing.add(parent.files, (), split)
     else:
         listing.skipped += [(path, "it is not in a class folder") for path in parent.files]
+    names = {folder.name for folder in folders}
     for folder in folders:
-        listing.add(list(folder.images()), (folder.name,), split)
+        if not classes and repeats_classes(folder, names - {folder.name}):
+            listing.remarks.doubts.append(
+                f"{folder.path} holds the class folders again, as a second copy of the data would, "
+                "and was left out. Name the classes in classes= to confirm or to change that."
+            )
+        else:
+            listing.add(list(folder.images()), (folder.name,), split)
     if empty := [child.name for child in parent.children if not (child.files or child.filled)]:
         listing.remarks.notes.append(f"Folders that hold no images: {some(empty)}.")
 
 
-def _add_held_out(listing: Listing, folder: Folder, split: str, classes: Collection[str]) -> None:
+def _add_held_out(listing: Listing, folder: Folder, split: str, given: Collection[str]) -> None:
+    classes = {*given, *(labels[0] for labels in set(listing.labels) if labels)}
     inner = unwrapped(folder, classes)
     names = [child.name for child in inner.filled]
     known = {name.casefold() for name in classes} & {name.casefold() for name in names}
     if known or (split == "valid" and holds_classes(inner) and len(names) >= min(2, len(classes))):
-        _add_classes(listing, inner, inner.filled, split)
+        _add_classes(listing, inner, inner.filled, split, given)
         return
     if split == "test":
         listing.add(list(folder.images()), (), "test")
@@ -104,7 +117,7 @@ def _add_held_out(listing: Listing, folder: Folder, split: str, classes: Collect
 
 def _splits_inside_classes(listing: Listing, folders: list[Folder]) -> bool:
     """Add `cats/train` and `cats/val`, if that is how all of `folders` are laid out."""
-    roles = [{role_of(part) for part in folder.filled if is_plain(part)} for folder in folders]
+    roles = [set(map(role_of, filter(is_plain, unwrapped(folder).filled))) for folder in folders]
     split_up = [len(found) > 1 and "train" in found for found in roles]
     if not any(split_up):
         return False
@@ -137,29 +150,41 @@ def _doubt_flat_splits(listing: Listing, folders: list[Folder]) -> None:
         )
 
 
+def _beside_held_out(layout: Layout, classes: Collection[str]) -> Folder | None:
+    """The data in the one folder that lies beside a test or validation folder, if that is so."""
+    if len(layout.rest) != 1 or not layout.valid + layout.test:
+        return None
+    only = layout.rest[0]
+    is_data = len(class_names(only)) > 1 and not role_of(only) and only.name not in classes
+    return unwrapped(only, classes) if is_data else None
+
+
 def _list_class_folders(
     listing: Listing, root: Folder, given: Layout, classes: Sequence[str]
 ) -> None:
     layout = find_layout(root, given, classes, listing.remarks)
+    if not layout.train and (inner := _beside_held_out(layout, classes)):
+        listing.remarks.notes.append(f"The classes were read from inside {layout.rest[0].name}.")
+        _list_class_folders(listing, inner, Layout(valid=layout.valid, test=layout.test), classes)
+        return
     held_out = {name for folder in layout.valid + layout.test for name in class_names(folder)}
     for folder in layout.train:
         inner = unwrapped(folder, classes)
         strays = [child for child in inner.filled if child.name.lower() == "test"]
         strays = [child for child in strays if child.name not in {*held_out, *classes}]
-        _add_classes(listing, inner, [c for c in inner.filled if c not in strays], "train")
+        _add_classes(listing, inner, [c for c in inner.filled if c not in strays], "train", classes)
         listing.remarks.doubts += [f"{child.path} was left out. {_IF_A_CLASS}" for child in strays]
     if not layout.train:
         if not classes:
             _doubt_flat_splits(listing, layout.rest + layout.test)
         if not _splits_inside_classes(listing, layout.rest):
-            _add_classes(listing, root, layout.rest, "train")
+            _add_classes(listing, root, layout.rest, "train", classes)
         if layout.test and not given.test and not holds_classes(layout.test[0]):
             taken = f"The folder {layout.test[0].name} was taken for a test set."
             listing.remarks.doubts.append(f"{taken} {_IF_A_CLASS}")
-    trained = {*classes, *(labels[0] for labels in set(listing.labels))}
     for split, folders in [("valid", layout.valid), ("test", layout.test)]:
         for folder in folders:
-            _add_held_out(listing, folder, split, trained)
+            _add_held_out(listing, folder, split, classes)
 
 # %% ../../../nbs/data/sources/folders.ipynb #1e2f36a2
 def _list_by_pattern(listing: Listing, root: Folder, given: Layout, label_pattern: str) -> None:
@@ -295,5 +320,5 @@ def _list_class_source(top: Folder, classes: Collection[str]) -> Listing | None:
     if not names or not (holds_classes(folder) or share_classes(names, classes)):
         return None
     listing = Listing(folder.path)
-    _add_classes(listing, folder, folder.filled, None)
+    _add_classes(listing, folder, folder.filled, None, ())
     return listing

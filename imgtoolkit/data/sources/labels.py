@@ -189,7 +189,7 @@ def _doubts(column: str, names: Collection[str], rows: int) -> list[str]:
         if not all(value.is_integer() for value in values) or _MEASURES & set(words_in(column)):
             too_many = min(max(6, rows / 3), 21)
         else:  # whole numbers are often classes, if they repeat
-            too_many = max(20, 0.6 * rows)
+            too_many = min(max(6, rows), max(20, 0.6 * rows))
         if len(names) >= too_many:
             return [
                 f"The column {column!r} has {len(names):,} different numbers from {values[0]:g} to "
@@ -198,8 +198,16 @@ def _doubts(column: str, names: Collection[str], rows: int) -> list[str]:
                 "are classes, name them in classes=."
             ]
         return []
+    spaced = sorted(name for name in names if " " in name)
+    if spaced and all(all(map(_NUMBER.fullmatch, name.split()[-2:])) for name in spaced):
+        return [
+            f"Labels such as {spaced[0]!r} hold several numbers, but each became one class. Pass "
+            "label_sep=' ' for multi-label data, sep=' ' and label_column=1 if they are columns, "
+            "or name the classes in classes=."
+        ]
     for separator in "|;,+/ ":
-        if example := _joined_by(names, separator):
+        tags = spaced[:1] if separator == " " and column.casefold() == "tags" else []
+        if example := _joined_by(names, separator) or "".join(tags):
             return [
                 f"Labels such as {example!r} look like several joined together, but each became "
                 f"one class. Pass label_sep={separator!r} for multi-label data, or name the "

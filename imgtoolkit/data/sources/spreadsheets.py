@@ -134,8 +134,12 @@ def _spaced_rows(text: str, path: StrPath) -> Iterator[Row]:
     lines = text.split("\n")
     start = [line.split() for line in lines[:50] if len(line.split()) > 1]
     first = next((i for i, words in enumerate(start) if any(map(has_image_suffix, words))), 0)
-    if first and len(start[first - 1]) > 2 and len(start[first - 1]) == len(start[first]):
-        return _delimited_rows(text, " ", path)  # a header over several columns
+    if first and len(header := start[first - 1]) > 2:
+        if len(header) == len(start[first]):  # a header over several columns
+            return _delimited_rows(text, " ", path)
+        if len(header) == len(start[first]) - 1 and {*start[first][1:]} <= {"1", "0", "-1"}:
+            rows = (Row(number, line.split()) for number, line in enumerate(lines, 1))
+            return (Row(n, ["path", *cells] if cells == header else cells) for n, cells in rows)
     return (Row(number, path_and_label(line)) for number, line in enumerate(lines, 1))
 
 
@@ -178,7 +182,10 @@ def _with_header(
     )
     if first is None:
         first = 0 if is_image(start[0].cells[0]) else 50
-    if candidates := [i for i, count in enumerate(filled[:first]) if count >= usual]:
+    # pandas and R leave the column of row numbers without a name.
+    widths = [count + (not row.cells[0]) for count, row in zip(filled, start[:first], strict=False)]
+    candidates = [i for i, count in enumerate(widths) if count >= usual and filled[i] > 1]
+    if candidates:
         at = max(candidates, key=lambda i: len({column_key(c) for c in start[i].cells} & {*names}))
         header = start[at].cells
         table.header = list(header)
@@ -225,6 +232,12 @@ def _parquet_table(data: bytes, path: StrPath) -> Table:
         raise ImportError(f'{path} is Parquet: pip install "imgtoolkit[parquet]"') from None
     except (OSError, ValueError) as error:
         raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
+    for name, value in (item for row in frame[:1].to_dict("records") for item in row.items()):
+        if isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes):
+            raise ValueError(
+                f"{path} holds bytes in {name!r}. If they are the images, write them out as files. "
+                "Then pass a table of names and labels to from_dataframe."
+            )
     return table_from_frame(frame.reset_index() if frame.index.name else frame, str(path))
 
 
@@ -236,7 +249,9 @@ def _workbook_rows(data: bytes, path: StrPath) -> Iterator[Row]:
             io.BytesIO(data), None, header=None, dtype=object, na_filter=False, engine="calamine"
         )
     except (CalamineError, ValueError) as error:
-        raise ValueError(f"{path} is no readable workbook ({error}). Save it as CSV.") from None
+        raise ValueError(
+            f"{path} is no readable workbook ({error}). Save it as CSV, or unpack it."
+        ) from None
     used = [name for name, sheet in sheets.items() if sheet.size] or list(sheets)
     with_images = [
         name

@@ -193,6 +193,10 @@ def _doubt_groups(table: Table, columns: Iterable[int], remarks: Remarks) -> Non
             return
 
 
+def _are_distinct(cells: Sequence[str]) -> bool:
+    return 2 * len(set(cells)) > len(cells)
+
+
 def _list_table(
     table: Table, finder: FileFinder, given: Columns, classes: Sequence[str] | None
 ) -> Listing:
@@ -201,9 +205,19 @@ def _list_table(
     by_name = [i for i in named(table, PATH_NAMES) if i not in taken]
     headless = [0] if table.header[0] == "0" else []
     with_files = holding(table, has_image_suffix)
-    path = choose_column(table, "path_column", given.path_column, with_files, by_name, headless)
+    guesses = [with_files, by_name, headless]
+    if given.path_column is None and not any(guesses):
+        guesses = [
+            [
+                i
+                for i in holding(table, finder.knows)
+                if table.header[i] and _are_distinct(table.columns[i])
+            ]
+        ]
+    path = choose_column(table, "path_column", given.path_column, *guesses)
     table = _find_files(table, path, finder, listing)
-    free = [i for i, name in enumerate(table.header) if name and i != path and i not in taken]
+    nameless = [i for i, name in enumerate(table.header) if re.fullmatch(r"(Unnamed: 0.*)?", name)]
+    free = [i for i in range(len(table.header)) if i not in (path, *taken, *nameless)]
     if given.valid_column:
         splits = [choose_column(table, "valid_column", given.valid_column)]
     elif given.valid_column is False:

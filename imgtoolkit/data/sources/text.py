@@ -35,7 +35,9 @@ def read_text(path: StrPath, encoding: str | None = None) -> str:
 
     data = read_bytes(path)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise ValueError(f"{path} is a workbook or an archive, not text. Save it as CSV.")
+        raise ValueError(
+            f"{path} is a workbook or an archive, not text. Save it as CSV, or unpack it."
+        )
     match = from_bytes(
         data,
         cp_isolation=[encoding] if encoding else _ENCODINGS,
