@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
+from .blocks import Stages
 from .outline import GENERIC_KINDS, Layer, Shape
 from ..viz.flowchart import shorten
 
@@ -71,8 +72,9 @@ def leaf_lines(layer: Layer, scope: Layer) -> list[str]:
     return [line.strip() for line in lines]
 
 
-def group_lines(group: Layer, scope: Layer, is_stage: bool, n_blocks: int) -> list[str]:
+def group_lines(group: Layer, scope: Layer, stages: Stages) -> list[str]:
     """Name, what is inside, and the shape."""
+    is_stage, n_blocks = stages.is_stage(group), stages.block_count(group)
     name = relative(group.children[0] if group.kind == "run" else group, scope)
     if group.kind == "run":
         last = relative(group.children[-1], scope)

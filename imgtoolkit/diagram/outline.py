@@ -35,7 +35,10 @@ class Weight(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Layer:
-    """One call of a module or function. `label` is its path as shown, and `path` is unique."""
+    """One call of a module or function. `label` is its path as shown, and `path` is unique.
+
+    `module` is its name in the model's `named_modules()`, and `title` a name that the user gave it.
+    """
 
     path: str
     label: str
@@ -54,6 +57,8 @@ class Layer:
     is_folder: bool = False
     shared: bool = False
     stats: dict[str, float] = field(default_factory=dict)
+    module: str | None = None
+    title: str = ""
 
     def walk(self) -> Iterator["Layer"]:
         """This layer and all under it, in the order that they ran."""
@@ -84,13 +89,17 @@ class Layer:
 
 @dataclass
 class Outline:
-    """A model's layers. It is `measured` if they ran, and so have shapes and FLOPs."""
+    """A model's layers. It is `measured` if they ran, and so have shapes and FLOPs.
+
+    `modules` gives the first name of every module by each of its names.
+    """
 
     root: Layer
     inputs: list[Layer]
     weights: list[Weight]
     separator: str
     measured: bool
+    modules: dict[str, str]
 
 
 class Origin(NamedTuple):
@@ -151,7 +160,8 @@ class Sketch:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.separator = model, "/" if isinstance(model, Wired) else "."
-        self.frames = [_Frame(model, Layer("", "", kind_of(model)))]
+        self.frames = [_Frame(model, Layer("", "", kind_of(model), module=""))]
+        self._names = {id(module): name for name, module in model.named_modules()}
         self.inputs: list[Layer] = []
         self._unnamed: set[Layer] = set()
         self._uses: dict[Layer, tuple[nn.Parameter, ...]] = {}
@@ -174,9 +184,10 @@ class Sketch:
             last = parent.children[-1] if parent.children else None
             if not (last and last.is_folder and last.label.split(self.separator)[-1] == folder):
                 last = self._add(parent, folder, kind_of(holder))
-                last.is_folder = True
+                last.is_folder, last.module = True, self._names.get(id(holder))
             parent = last
         self.frames.append(_Frame(module, self._add(parent, name, kind_of(module))))
+        self.frames[-1].layer.module = self._names.get(id(module))
         return self.frames[-1].layer
 
     def leave_leaf(self, origin: Origin) -> Origin:
@@ -233,7 +244,9 @@ class Sketch:
                 layer.path = f"{layer.label}_{seen[layer.label]}"
                 seen[layer.label] += 1
             seen[layer.path] += 1
-        return Outline(root, self.inputs, list(weights.values()), self.separator, measured)
+        every = self.model.named_modules(remove_duplicate=False)
+        modules = {name: self._names[id(module)] for name, module in every}
+        return Outline(root, self.inputs, list(weights.values()), self.separator, measured, modules)
 
     def _tidy(self, group: Layer) -> None:
         runs = Counter(child.label for child in group.children if child.is_folder)

@@ -9,8 +9,7 @@ __all__ = ['DEFAULT_WIDTH', 'Panel', 'Drawing', 'DotGraph']
 import base64
 import textwrap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -120,18 +119,29 @@ class Drawing:
             list(notes),
             legend,
         )
+        self._layouts: dict[tuple[int, float], Scene] = {}
         if any(new.chart is not old.chart for new, old in zip(self._panels, panels, strict=True)):
             self._notes.append("Some nodes are folded together: there are too many to draw.")
 
-    @cached_property
-    def _scenes(self) -> list[Scene]:
-        return [lay_out(panel.chart, self._direction, self._width - 4) for panel in self._panels]
+    def _paint(self, box: Box) -> Box:
+        """`box` as it is shown. Its place and size are already settled."""
+        return box
+
+    def _scene(self, index: int, width: float | None = None) -> Scene:
+        key = index, width or self._width - 4
+        if key not in self._layouts:
+            self._layouts[key] = lay_out(self._panels[index].chart, self._direction, key[1])
+        scene = self._layouts[key]
+        return replace(scene, shapes=[replace(s, box=self._paint(s.box)) for s in scene.shapes])
+
+    def _chart(self, panel: Panel) -> Flowchart:
+        return replace(panel.chart, boxes=list(map(self._paint, panel.chart.boxes)))
 
     def _page(self) -> Scene:
         page = Scene()
-        for panel, scene in zip(self._panels, self._scenes, strict=True):
+        for index, panel in enumerate(self._panels):
             page.append(_heading(panel.heading, self._width), gap=10)
-            page.append(scene, gap=3)
+            page.append(self._scene(index), gap=3)
         page.append(_legend(self.legend, self._width - 4), gap=10)
         for note in self._notes:
             page.append(_heading(note, self._width), gap=4)
@@ -147,10 +157,11 @@ class Drawing:
 
     def _html(self, *, wrap_narrow: bool) -> str:
         parts, height = [], 0.0
-        for index, (panel, scene) in enumerate(zip(self._panels, self._scenes, strict=True)):
+        for index, panel in enumerate(self._panels):
+            scene = self._scene(index)
             title = f"<b>{text_html(panel.title)}</b>{text_html(panel.heading[len(panel.title) :])}"
             wraps = wrap_narrow and self._direction == "LR" and scene.width > _NARROW
-            narrow = lay_out(panel.chart, "LR", _NARROW) if wraps else None
+            narrow = self._scene(index, _NARROW) if wraps else None
             picture = _picture_html(scene, panel.heading or "Graph", narrow)
             height += scene.height + 32
             if index == 0:
@@ -172,13 +183,13 @@ class Drawing:
         """The panels as one pydot graph, unwrapped, for other Graphviz tools."""
         graph = pydot.Dot(rankdir=self._direction, fontname="Helvetica", ranksep=0.25)
         if len(self._panels) == 1:
-            add_chart(graph, self._panels[0].chart)
+            add_chart(graph, self._chart(self._panels[0]))
             return graph
         for index, panel in enumerate(self._panels):
             cluster = pydot.Subgraph(
                 f"cluster_p{index}", label=dot_text(panel.heading), labeljust="l"
             )
-            add_chart(cluster, panel.chart, f"p{index}")
+            add_chart(cluster, self._chart(panel), f"p{index}")
             graph.add_subgraph(cluster)
         return graph
 

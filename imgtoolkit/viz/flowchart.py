@@ -11,6 +11,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 import pydot
@@ -39,6 +40,7 @@ _WIDTHS = {
 }
 
 
+@lru_cache(maxsize=4096)
 def text_width(text: str, size: float = FONT_SIZE) -> float:
     """About how many pixels `text` takes."""
 
@@ -63,7 +65,11 @@ def shorten(text: str, letters: int = _MAX_LETTERS) -> str:
 # %% ../../nbs/viz/flowchart.ipynb #7787fabf
 @dataclass(frozen=True)
 class Box:
-    """One shape. `clusters` lists the (id, title) of the frames around it, outermost first."""
+    """One shape. `clusters` lists the (id, title) of the frames around it, outermost first.
+
+    `spare_lines` and `least_width` keep room for text that is written in after the layout.
+    `holds` lists the keys of the boxes that were folded into this one.
+    """
 
     lines: tuple[str, ...]
     fill: str = FAMILY_COLORS["other"]
@@ -72,6 +78,9 @@ class Box:
     clusters: tuple[tuple[str, str], ...] = ()
     style: Literal["node", "dashed", "connector", "frame", "heading"] = "node"
     highlight: bool = False
+    spare_lines: int = 0
+    least_width: int = 26
+    holds: tuple[str, ...] = ()
 
     @property
     def size(self) -> tuple[float, float]:
@@ -79,7 +88,8 @@ class Box:
         if self.style == "connector":
             return max(18, text_width(self.lines[0]) + 8), 18
         width = max(map(text_width, self.lines), default=0)
-        return max(26, round(width) + 12), max(26, LINE_HEIGHT * len(self.lines) + 7)
+        height = LINE_HEIGHT * (len(self.lines) + self.spare_lines) + 7
+        return max(self.least_width, round(width) + 12), max(26, height)
 
 
 @dataclass
@@ -131,7 +141,11 @@ def _merge(chart: Flowchart, groups: list[Any], depth: int) -> Flowchart:
             ends = (first.lines[0], f"… {rest[-1].lines[0]}")
             title = (group[-1][1],) if isinstance(group, tuple) else ends
             first = Box(
-                (*title, f"{len(rest) + 1} folded"), FAMILY_COLORS["stage"], clusters=first.clusters
+                (*title, f"{len(rest) + 1} folded"),
+                FAMILY_COLORS["stage"],
+                clusters=first.clusters,
+                spare_lines=2 * any(box.spare_lines for box in members[group]),
+                holds=tuple(box.key for box in members[group] if box.key is not None),
             )
         boxes.append(replace(first, clusters=first.clusters[:depth]))
     place = {group: index for index, group in enumerate(members)}
