@@ -6,13 +6,18 @@
 __all__ = ['MAX_BLOCKS', 'build_model', 'describe_model']
 
 # %% ../../nbs/models/architectures.ipynb #06eaeef0
+import json
+from collections.abc import Iterator, Sized
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from ..core.describe import plain_attributes
 from ..core.state import preserve_rng
+from .heads import find_heads
+from .hugging_face import build_transformers, transformers_arguments
 from .mish import Mish
 from .pretrained import import_timm
 from .xresnet import XResNet
@@ -37,6 +42,32 @@ _ACTIVATIONS = {"imgtoolkit.Mish": Mish} | {
     )
 }
 MAX_BLOCKS = 2000
+# The options that a description may give timm, by the attribute in which a model shows them.
+_TIMM_OPTIONS = {"pool_type": "global_pool", "num_reg_tokens": "reg_tokens"} | {
+    name: name
+    for name in (
+        *("global_pool", "img_size", "patch_size", "in_chans", "embed_dim", "depth", "num_heads"),
+        *("dynamic_img_size", "dynamic_img_pad", "strict_img_size"),
+    )
+}
+
+
+def _build_timm(
+    name: str, num_classes: int, options: dict[str, Any] | None = None, pool: str | None = None
+) -> nn.Module:
+    timm, options = import_timm(), options or {}
+    if ":" in name or not timm.is_model(name):
+        raise ValueError(f"this version of timm has no model {name!r}")
+    if unknown := options.keys() - set(_TIMM_OPTIONS.values()):
+        raise ValueError(f"it has an unknown option, {min(unknown)!r}")
+    if options.get("depth", 0) > MAX_BLOCKS:
+        raise ValueError(f"it asks for more than {MAX_BLOCKS} blocks")
+    options = {key: tuple(x) if isinstance(x, list) else x for key, x in options.items()}
+    model: Any = timm.create_model(name, pretrained=False, num_classes=int(num_classes), **options)
+    model.timm_options = options
+    if pool is not None:
+        model.reset_classifier(num_classes, pool)
+    return cast(nn.Module, model)
 
 
 def build_model(description: dict[str, Any]) -> nn.Module:
@@ -47,37 +78,60 @@ def build_model(description: dict[str, Any]) -> nn.Module:
             if sum(arguments["layers"]) > MAX_BLOCKS:
                 raise ValueError(f"it asks for more than {MAX_BLOCKS} blocks")
             return XResNet(**arguments | {"act_cls": _ACTIVATIONS[arguments["act_cls"]]})
-        timm, name = import_timm(), arguments["name"]
-        if ":" in name or not timm.is_model(name):
-            raise ValueError(f"this version of timm has no model {name!r}")
-        model: nn.Module = timm.create_model(
-            name, pretrained=False, num_classes=int(arguments["num_classes"])
-        )
-        return model
+        if description["kind"] == "transformers":
+            return build_transformers(**arguments)
+        return _build_timm(**arguments)
 
 # %% ../../nbs/models/architectures.ipynb #d1961732
-def _claimed(model: nn.Module) -> dict[str, Any] | None:
+def _shown_options(model: nn.Module) -> dict[str, Any]:
+    shown: dict[str, Any] = {}
+    for module in model.modules():
+        for name, value in plain_attributes(module).items():
+            if name in _TIMM_OPTIONS:
+                shown.setdefault(_TIMM_OPTIONS[name], value)
+    blocks = getattr(model, "blocks", None)
+    return shown | ({"depth": len(blocks)} if isinstance(blocks, Sized) else {})
+
+
+def _timm_candidates(model: nn.Module, name: str, c_out: int) -> Iterator[dict[str, Any]]:
+    plain = {"name": name, "num_classes": c_out}
+    given = getattr(model, "timm_options", {})  # by pretrained_model or build_model
+    if known := {key: x for key, x in given.items() if key in _TIMM_OPTIONS.values()}:
+        yield plain | {"options": json.loads(json.dumps(known))}
+    usual = _shown_options(_build_timm(name, c_out))
+    own = {key: x for key, x in _shown_options(model).items() if x != usual.get(key)}
+    if own.get("dynamic_img_size"):
+        own.pop("strict_img_size", None)  # which follows from it
+    for key, value in own.items():
+        if isinstance(value, tuple):
+            own[key] = value[0] if len(set(value)) == 1 else list(value)
+    yield plain | ({"options": own} if own else {})
+    if "global_pool" in own:
+        others = {key: value for key, value in own.items() if key != "global_pool"}
+        yield plain | {"options": others, "pool": own["global_pool"]}
+
+
+def _candidates(model: nn.Module) -> Iterator[dict[str, Any]]:
+    c_out = len(next(iter(find_heads(model).values())).weight)
     if type(model) is XResNet:
-        names = [
-            name for name, act_cls in _ACTIVATIONS.items() if act_cls is model.config["act_cls"]
-        ]
-        c_out = getattr(model[-1], "out_features", model.config["c_out"])
-        return (
-            {"kind": "xresnet", "arguments": model.config | {"act_cls": names[0], "c_out": c_out}}
-            if names
-            else None
-        )
-    if name := getattr(model, "pretrained_cfg", {}).get("architecture"):
-        return {"kind": "timm", "arguments": {"name": name, "num_classes": model.num_classes}}
-    return None
+        for name, act_cls in _ACTIVATIONS.items():
+            if act_cls is model.config["act_cls"]:
+                arguments = model.config | {"act_cls": name, "c_out": c_out}
+                yield {"kind": "xresnet", "arguments": arguments}
+    elif architecture := getattr(model, "pretrained_cfg", {}).get("architecture"):
+        for arguments in _timm_candidates(model, architecture, c_out):
+            yield {"kind": "timm", "arguments": arguments}
+    elif found := transformers_arguments(model):
+        yield {"kind": "transformers", "arguments": found}
 
-
+# %% ../../nbs/models/architectures.ipynb #d0e40b07
 def _outline(model: nn.Module) -> list[object]:
     layers = [
         (
             path,
             type(module),
             module.extra_repr(),
+            {key: x for key, x in plain_attributes(module).items() if key in _TIMM_OPTIONS},
             len(module._forward_hooks) + len(module._forward_pre_hooks),  # noqa: SLF001
         )
         for path, module in model.named_modules(remove_duplicate=False)
@@ -90,8 +144,11 @@ def _outline(model: nn.Module) -> list[object]:
 
 def describe_model(model: nn.Module) -> dict[str, Any] | None:
     """What `build_model` needs to make this model again, or None if it cannot."""
-    if description := _claimed(model):
-        with suppress(ValueError), torch.device("meta"):
-            if _outline(build_model(description)) == _outline(model):
-                return description
+    for device in ("meta", "cpu"):  # a few of timm's models read a tensor while they are built
+        with suppress(RuntimeError), torch.device(device):
+            with suppress(ValueError, TypeError, AssertionError):  # as timm refuses an option
+                for description in _candidates(model):
+                    if _outline(build_model(description)) == _outline(model):
+                        return description
+            return None
     return None
