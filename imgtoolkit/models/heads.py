@@ -34,7 +34,8 @@ def _linear_layers(module: nn.Module) -> dict[str, Head]:
 
 def find_heads(model: nn.Module) -> dict[str, Head]:
     """The layers that give the logits, by name: one, or several that the model averages."""
-    layers, own = _linear_layers(model), getattr(model, "get_classifier", tuple)()
+    layers = _linear_layers(model)
+    own: Any = getattr(model, "get_classifier", tuple)()
     parts = own if isinstance(own, tuple | list | nn.ModuleList) else [own]
     stated = []
     for inner in (_linear_layers(part) for part in parts if part):
