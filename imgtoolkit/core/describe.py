@@ -142,7 +142,8 @@ def _entries(
 ) -> Iterator[Any]:
     if id(thing) in leave_out or (isinstance(thing, float) and abs(thing - time.time()) < 1e8):
         return
-    if isinstance(thing, Tensor | np.ndarray | np.generic) and not nn.parameter.is_lazy(thing):
+    is_filled = isinstance(thing, Tensor) and not nn.parameter.is_lazy(thing)
+    if is_filled or isinstance(thing, np.ndarray | np.generic):
         is_large = isinstance(thing, Tensor) and thing.numel() > _ITEMS
         thing = f"{tuple(thing.shape)} {state_digest(thing)}" if is_large else thing.tolist()
     if isinstance(thing, tuple | list) and len(thing) > _LONGEST:

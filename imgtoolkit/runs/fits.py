@@ -85,9 +85,10 @@ class FitRecord:
             Plan(**plan | {name: tuple(plan[name]) for name in ("start", "outline")})
             for plan in plain["plans"]
         ]
-        own = plain | {"plans": plans, "position": Position(**plain["position"])}
+        own: dict[str, Any] = plain | {"plans": plans, "setup": dict(plain["setup"])}
+        own["position"] = Position(**plain["position"])
         del own["epochs"]
-        return cls(**own | {"setup": dict(own["setup"])})
+        return cls(**own)
 
     def __repr__(self) -> str:
         at = f"{self.position.epoch} of {self.epochs} epochs"

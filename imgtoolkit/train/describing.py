@@ -118,11 +118,12 @@ def _describe_callbacks(name: str, callbacks: Sequence[Callback], own: list[obje
 def constructor_arguments(setup: Setup, hooks: Hooks) -> set[str]:
     """The names in a description of what the loss and the callbacks were made with."""
     shaping = by_name(filter(shapes_training, hooks.users))
-    owners = {"loss": setup.loss} | {f"callbacks.{kind}": own for kind, own in shaping.items()}
+    owners: dict[str, Any] = {"loss": setup.loss}
+    owners |= {f"callbacks.{kind}": own for kind, own in shaping.items()}
     return {
         f"{name}.{argument}"
         for name, owner in owners.items()
-        for argument in inspect.signature(type(owner).__init__).parameters
+        for argument in inspect.signature(owner.__class__.__init__).parameters
     }
 
 

@@ -225,6 +225,11 @@ class Learner:
         self._setup.move_to(device)
 
     @property
+    def channels_last(self) -> bool | None:
+        """Whether training lays images out channels-last; None before the first fit or sweep."""
+        return self._setup.engine.channels_last
+
+    @property
     def data(self) -> Any:
         """What was given as `data`."""
         return self._setup.data.data
@@ -642,11 +647,11 @@ class Learner:
         with steering.jobs.running("evaluate", from_callback=True), steering.hooks.evaluating():
             yield
 
-    def example(self, n: int = 2) -> Any:
+    def example(self, n: int | None = 2) -> Any:
         """The model's arguments for a few real samples, to draw it with.
 
         Args:
-            n: How many samples.
+            n: How many samples. None gives a whole batch.
 
         Example:
             >>> diagram = itk.draw(learn.model, learn.example())
