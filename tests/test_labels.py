@@ -294,3 +294,12 @@ def test_spaced_columns_keep_their_meaning(root):
     file.write_text("\n".join(f"{name} {i % 2 + 5} 2 {i % 2}" for i, name in enumerate(FILES)))
     assert "sep=' ' and label_column=1" in heard(from_csv, file)[1]
     assert quietly(from_csv, file, sep=" ", label_column=1).classes == ["5", "6"]
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize(("sep", "joiner"), [(",", ";"), (";", ","), (",", "|"), ("\t", ",")])
+def test_the_separator_inside_labels_is_not_the_tables(root, header, sep, joiner):
+    tags = [list("123456"), list("234567")] * 6
+    frame = pd.DataFrame({"file": FILES, "tags": map(joiner.join, tags)})
+    frame.to_csv(file := root / "joined.csv", sep=sep, header=header, index=False)
+    assert quietly(from_csv, file, label_sep=joiner).frame["label"].tolist() == tags

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from data_helpers import heard, quietly, scene, write
+from data_helpers import fill, heard, quietly, scene, write
 from helpers import save
 from hypothesis import given
 from hypothesis import strategies as st
@@ -87,3 +87,16 @@ def test_copies_are_found_however_they_were_saved(tmp_path, monkeypatch):
     for path in data.copies["path"]:
         Path(path).unlink()
     quietly(itk.ImageData.from_folder, tmp_path)
+
+
+def test_the_remedy_for_copies_in_a_drawn_split_works_at_once(tmp_path):
+    for file in sorted(fill(tmp_path, "cat/a", "cat/b", "dog/c", "dog/d").rglob("*.jpg"))[::2]:
+        file.with_stem(f"{file.stem} copy").write_bytes(file.read_bytes())
+    data, said = heard(itk.ImageData.from_folder, tmp_path, valid_fraction=0.4)
+    assert "keep_split=data.manifest" in said
+    for path in data.copies["path"]:
+        Path(path).unlink()
+    again = quietly(
+        itk.ImageData.from_folder, tmp_path, valid_fraction=0.4, keep_split=data.manifest
+    )
+    assert set(again.valid.paths) == set(data.valid.paths) - set(data.copies["path"])

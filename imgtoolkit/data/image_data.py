@@ -142,15 +142,15 @@ class ImageData:
         ]
         self._skipped, self._stores = list(opened.skipped), [self._store]
         self._frame: pd.DataFrame | None = None
-        self._report()
+        self._report(drawn="valid" not in listing.splits)
 
-    def _report(self) -> None:
+    def _report(self, *, drawn: bool) -> None:
         listing, settings = self._part.listing, self._settings
         report_classes(listing, self.counts, settings.valid_fraction != 0)
         if listing.call and listing.call[0] == "from_folder" and not settings.classes:
             report_folders(self._part, self.classes)
         report_groups(listing, self._test_listing)
-        report_copies(self._copies, listing.remarks)
+        report_copies(self._copies, listing.remarks, drawn=drawn)
         report_shapes(self._store.shapes, self.options, listing.remarks)
         self.notes = listing.remarks.notes
         self.warnings = listing.remarks.doubts + self.notes

@@ -74,8 +74,12 @@ def report_groups(listing: Listing, test: Listing) -> None:
         )
 
 
-def report_copies(copies: Sequence[tuple[str, str, str]], remarks: Remarks) -> None:
+def report_copies(
+    copies: Sequence[tuple[str, str, str]], remarks: Remarks, *, drawn: bool = False
+) -> None:
     """Doubt held-out images that copy others, given as `(path, split, other)`."""
+    # A split that is drawn anew would move other copies into the places of those removed.
+    keep = ", and open the data again with keep_split=data.manifest" if drawn else ""
     if copies:
         path, split, other = copies[0]
         ours, theirs = (
@@ -84,7 +88,7 @@ def report_copies(copies: Sequence[tuple[str, str, str]], remarks: Remarks) -> N
         remarks.doubts.append(
             f"{ours} images that are copies of {theirs} images, which flatters the scores: "
             f"{len(copies):,}, such as {path} (a copy of {other}). Remove the files in "
-            "data.copies['path']."
+            f"data.copies['path']{keep}."
         )
 
 # %% ../../nbs/data/report.ipynb #345118d1

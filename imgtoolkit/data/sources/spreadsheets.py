@@ -153,7 +153,14 @@ def _separator(text: str) -> str | None:
     if not dialects or 2 * sum(bool(_SPACE_FIRST.match(line)) for line in lines) > len(lines):
         return None
     scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
-    return max(dialects, key=lambda dialect: scores[dialect].Q or 0).delimiter
+
+    def merit(dialect: Any) -> tuple[int, int, float]:
+        mark = dialect.delimiter
+        ends_name = re.compile(rf'(?:{_SUFFIX})[" ]*(?:[{mark}]|$)', re.IGNORECASE)
+        names = sum(bool(ends_name.search(line)) for line in lines)
+        return names, sum(mark in line for line in lines), scores[dialect].Q or 0
+
+    return str(max(dialects, key=merit).delimiter)
 
 
 def _text_rows(text: str, sep: str | None, path: StrPath) -> Iterator[Row]:
