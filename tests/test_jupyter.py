@@ -24,9 +24,9 @@ class Gate(itk.Callback):
         if self.at and len(learn.history.step_rows) >= self.at:
             time.sleep(0.7)
 
-def learner(*callbacks, **options):
+def learner(*callbacks, drop=0.1, **options):
     torch.manual_seed(0)
-    body = nn.Sequential(nn.Conv2d(3, 8, 5, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(0.1))
+    body = nn.Sequential(nn.Conv2d(3, 8, 5, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(drop))
     model = nn.Sequential(body, nn.Flatten(), nn.Linear(512, 10))
     return itk.Learner(model, data, optimizer="adamw", seed=0, callbacks=callbacks, **options)
 
@@ -253,7 +253,7 @@ def test_sweep_steer_and_copy_the_code(lab):
     expect(lab.page.locator("b:visible", has_text="finished")).to_have_count(0)
     lab.press("Undo")
     expect(shown(lab, "fit 2 (undone)")).to_be_visible()
-    lab.page.get_by_role("button", name="Copy").click()
+    lab.press("Copy")
     copied = until(lambda: lab.page.evaluate("navigator.clipboard.readText()"))
     assert copied == lab.value("learn.code") and lab.value(f"repeats({copied!r}, learn)")
 
@@ -268,7 +268,8 @@ def test_a_fit_outlives_its_variable_its_cell_and_its_kernel(lab):
     lab.press("Resume it")
     expect(shown(lab, "Another Learner")).to_be_hidden()
 
-    in_folder = f"learn = learner(gate, run_dir='runs/a', progress=False)\n{BENCH}"
+    # Building a model beside a running fit draws from the generator that its dropout would use.
+    in_folder = f"learn = learner(gate, drop=0, run_dir='runs/a', progress=False)\n{BENCH}"
     lab.run(
         f"gate.at = 60\n{in_folder}\ndisplay(bench)\nlearn.fit(2, itk.cosine(0.002))", wait=False
     )
@@ -301,7 +302,7 @@ def test_a_fit_outlives_its_variable_its_cell_and_its_kernel(lab):
     lab.press("Train")
     expect(shown(lab, "Fit 2 · finished")).to_be_visible()
     assert lab.value("(len(bench.learn.history.frame), len(learn.history.frame))") == (3, 2)
-    assert lab.value("repeats(bench.code, bench.learn, run_dir='again')")
+    assert lab.value("repeats(bench.code, bench.learn, drop=0, run_dir='again')")
     lab.tab("Runs")
     for name in ("a", "a-branch-1"):
         lab.page.get_by_role("checkbox", name=f"Choose {name}", exact=True).check()
