@@ -1,6 +1,7 @@
 """Take the manual's screenshots in real JupyterLab. Needs Chromium on PATH.
 
-Writes those that the manual uses to docs/images, and with a folder as its argument, all to there.
+Writes those that the manual uses to docs/images, and with a folder as its argument, every tab
+in both themes and in a narrow window to there.
 """
 
 import shutil
@@ -91,8 +92,10 @@ def work_through(lab, folder):
         lab.page.get_by_role("checkbox", name=f"Choose {name}").click()
 
 
-def photograph(lab, theme, folder):
+def photograph(lab, theme, folder, width=1060):
+    lab.page.set_viewport_size({"width": width, "height": 1600})
     lab.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+    theme += "-narrow" * (width < 1000)
     lab.page.wait_for_timeout(2000)
     diagram, bench = (
         lab.page.locator(".jp-CodeCell").nth(cell).locator(".jp-OutputArea-output").first
@@ -109,6 +112,7 @@ def photograph(lab, theme, folder):
 
 with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
     shots = Path(sys.argv[1] if sys.argv[1:] else scratch)
+    shots.mkdir(exist_ok=True)
     browser = playwright.chromium.launch(
         executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
     )
@@ -119,5 +123,7 @@ with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         work_through(lab, shots)
         for theme in ("Light", "Dark"):
             photograph(lab, theme, shots)
+        if sys.argv[1:]:
+            photograph(lab, "Light", shots, 700)
     for name, theme in IN_THE_MANUAL.items():
         shutil.copy(shots / f"{name}-{theme}.png", ROOT / f"docs/images/{name}.png")

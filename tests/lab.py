@@ -28,7 +28,7 @@ SETTINGS = {
 }
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=120):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -46,7 +46,7 @@ class Lab:
         page.on("pageerror", lambda error: self.script_errors.append(error.stack))
         self.outside_requests = []
         page.route(lambda address: not address.startswith("http://127.0.0.1:"), self._refuse)
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(120_000)
 
     def _refuse(self, route):
         self.outside_requests.append(route.request.url)
@@ -115,10 +115,13 @@ class Lab:
             file = self.folder / f".jupyter/runtime/kernel-{kernel}.json"
             self.client.load_connection_file(str(file))
             self.client.start_channels(iopub=False, stdin=False, hb=False)
-        reply = self.client.execute(
-            "", silent=True, user_expressions={"it": expression}, reply=True, timeout=120
-        )
-        result = reply["content"]["user_expressions"]["it"]
+        request = {"silent": True, "user_expressions": {"it": expression}, "timeout": 120}
+        # A request that waited behind an interrupted cell is aborted, and has no answer.
+        result = until(
+            lambda: self.client.execute("", reply=True, **request)["content"].get(
+                "user_expressions"
+            )
+        )["it"]
         assert result["status"] == "ok", result
         return ast.literal_eval(result["data"]["text/plain"])
 

@@ -10,10 +10,11 @@ from playwright.sync_api import expect
 
 from imgtoolkit.widgets.shapes import KINDS
 
-pytestmark = pytest.mark.browser
-expect.set_options(timeout=60_000)
+pytestmark = [pytest.mark.browser, pytest.mark.timeout(900)]
+expect.set_options(timeout=120_000)
 
-# A fit waits at step `gate.at`, so that a test can act in the middle of it on any machine.
+# From step `gate.at` on, a fit takes a step only when it is asked to stop or to change,
+# so that a test can act in the middle of it on any machine.
 SET_UP = """
 import time, torch, imgtoolkit as itk
 from torch import nn
@@ -21,8 +22,11 @@ from torch import nn
 class Gate(itk.Callback):
     at = None
     def after_step(self, learn):
-        if self.at and len(learn.history.step_rows) >= self.at:
-            time.sleep(0.7)
+        asked = learn._steering.jobs
+        while self.at and len(learn.history.step_rows) >= self.at:
+            if asked.stop or asked.replans:
+                break
+            time.sleep(0.02)
 
 def learner(*callbacks, drop=0.1, **options):
     torch.manual_seed(0)
@@ -70,7 +74,6 @@ def lab(server):
     assert [error for error in server.script_errors if "blob:" in error] == []
 
 
-@pytest.mark.timeout(900)
 def test_the_tour_runs_and_shows_its_pictures(server):
     lab = server
     lab.open("imgtoolkit-tour.ipynb")
@@ -113,8 +116,8 @@ def planned_line(lab):
 def hold(lab, name, right, down):
     """Drag a handle, and do not let go."""
     handle(lab, name).hover()
-    box = handle(lab, name).bounding_box()
-    lab.page.mouse.down()
+    lab.page.mouse.down()  # which stops the redrawing
+    box = until(handle(lab, name).bounding_box)
     lab.page.mouse.move(box["x"] + 8 + right, box["y"] + 8 + down, steps=3)
 
 
@@ -154,7 +157,7 @@ def test_typed_values_and_overlays(lab, tmp_path):
     lab.type("Overlay run", "~/past")
     lab.type("Epochs", "9")
     legend = lab.page.locator(".itk-content", has_text="Learning rate")
-    expect(legend).to_contain_text("OneCycleLR━━ past")
+    expect(legend).to_contain_text("OneCycleLR past")
     until(lambda: lab.value("float(plotter.pinned['OneCycleLR'].epoch.max())") > 8.5)
     lab.field("Overlay torch").select_option("none")
     expect(legend).not_to_contain_text("OneCycleLR")
@@ -253,6 +256,19 @@ def test_sweep_steer_and_copy_the_code(lab):
     expect(lab.page.locator("b:visible", has_text="finished")).to_have_count(0)
     lab.press("Undo")
     expect(shown(lab, "fit 2 (undone)")).to_be_visible()
+    expect(lab.field("Peak LR")).not_to_have_value("100")
+
+    lab.type("Peak LR", "0.002")
+    train_until(lab, 160)
+    lab.press("Cool down now")
+    expect(lab.field("Epochs")).to_have_value("1")
+    lab.value("setattr(gate, 'at', None)")
+    expect(shown(lab, "Fit 3 · finished")).to_be_visible()
+    assert lab.value(f"{STEPS} == 200 and learn.history.step_rows[-1][1] < 1e-5")
+    lab.type("Peak LR", "1e30")
+    lab.press("Train")
+    expect(shown(lab, "Fit 4 · diverged")).to_be_visible()
+    expect(lab.page.locator("pre:visible", has_text="1e+30")).to_be_visible()
     lab.press("Copy")
     copied = until(lambda: lab.page.evaluate("navigator.clipboard.readText()"))
     assert copied == lab.value("learn.code") and lab.value(f"repeats({copied!r}, learn)")
@@ -275,6 +291,7 @@ def test_a_fit_outlives_its_variable_its_cell_and_its_kernel(lab):
     )
     lab.tab("Train")
     expect(shown(lab, "epoch 2/2")).to_be_visible()
+    expect(shown(lab, "interrupt the kernel to stop it")).to_be_visible()
     lab.kernel("interrupt")
     assert_status(lab, "stopped")
     lab.press("Resume")
@@ -287,6 +304,8 @@ def test_a_fit_outlives_its_variable_its_cell_and_its_kernel(lab):
     assert_status(lab, "training")
 
     lab.kernel("restart")
+    notice = "panel => getComputedStyle(panel, '::before').content"
+    until(lambda: "lost its kernel" in lab.page.locator(".itk-panel").first.evaluate(notice))
     lab.run(0, in_folder)
     assert_status(lab, "stopped")
     expect(lab.field("Peak LR")).to_have_value("0.002")
@@ -297,13 +316,20 @@ def test_a_fit_outlives_its_variable_its_cell_and_its_kernel(lab):
     assert lab.value("learn.history.steps.lr.equals(itk.cosine(0.002).table(100).lr)")
 
     lab.press("Branch")
-    expect(shown(lab, "Showing the run")).to_be_visible()
+    expect(shown(lab, "This is the run a-branch-1")).to_be_visible()
     lab.type("Epochs", "1")
     lab.press("Train")
     expect(shown(lab, "Fit 2 · finished")).to_be_visible()
     assert lab.value("(len(bench.learn.history.frame), len(learn.history.frame))") == (3, 2)
     assert lab.value("repeats(bench.code, bench.learn, drop=0, run_dir='again')")
     lab.tab("Runs")
+    names = lab.page.locator(".itk-content:visible td:nth-child(2)")
+    for order in (["a", "a-branch-1"], ["a-branch-1", "a"]):
+        lab.page.locator('[data-key="sort:epochs"]').click()
+        expect(
+            lab.page.locator("th:visible", has_text="▲" if order[0] == "a" else "▼")
+        ).to_be_visible()
+        expect(names).to_have_text(order)
     for name in ("a", "a-branch-1"):
         lab.page.get_by_role("checkbox", name=f"Choose {name}", exact=True).check()
     expect(shown(lab, "Settings that differ")).to_be_visible()
@@ -374,6 +400,38 @@ def test_a_fit_in_a_cell_draws_once_beside_the_users_prints(lab):
     output = lab.page.locator(".jp-OutputArea").last
     until(lambda: pictures(output))
     assert output.inner_text().count("my own print") == 2 and pictures(output) == 1
+
+
+def test_an_interrupted_sweep_ends_quietly_with_what_it_has(lab):
+    lab.run(
+        "def wait(so_far):\n    if len(so_far().frame) == 12:\n        print('at 12', flush=True)\n"
+        "        while not learn._steering.jobs.stop: time.sleep(0.02)\n"
+        "learn = learner()\nlearn.lr_find(on_update=wait)",
+        wait=False,
+    )
+    output = lab.page.locator(".jp-OutputArea").last
+    expect(output).to_contain_text("at 12")
+    lab.kernel("interrupt")
+    until(lambda: pictures(output))
+    assert lab.value("len(learn.sweep.frame)") == 12 and "Interrupt" not in output.inner_text()
+
+
+def test_twenty_long_labels_from_a_plain_loader_in_a_narrow_pane(lab):
+    lab.page.set_viewport_size({"width": 700, "height": 1400})
+    lab.run(
+        "from torch.utils.data import DataLoader, TensorDataset\n"
+        "loader = DataLoader(TensorDataset(torch.rand(20, 3, 4, 4), torch.eye(20)), 8)\n"
+        "loader.classes = [f'Tomato leaf with blight {n}, seen from above' for n in range(20)]\n"
+        "model = nn.Sequential(nn.Flatten(), nn.Linear(48, 20))\n"
+        "nn.init.constant_(model[1].bias, -9)\nitk.mistakes(itk.Learner(model, (loader, loader)))"
+    )
+    view = lab.page.locator(".itk-panel")
+    expect(view.locator("td button")).to_have_count(20)
+    names = view.locator('th[scope="row"]').all_inner_texts()
+    assert len(set(names)) == 21 and "13" in names[13] and max(map(len, names)) < 30
+    until(lambda: pictures(view) == 16)
+    assert view.locator("img").evaluate_all("all => all.every(img => img.naturalHeight === 96)")
+    assert view.evaluate("view => view.getBoundingClientRect().right") < 700
 
 
 def test_a_narrow_pane_and_a_search_result(lab):

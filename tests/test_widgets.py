@@ -39,7 +39,7 @@ def paused_fit(step, epochs=2, **options):
         callbacks=[After(step, lambda _: (paused.set(), go_on.wait(60)))], **options
     )
     bench = itk.workbench(learn, epochs=epochs)
-    bench.finder.rate.value = 0.02
+    bench.finder.slider.value = 0.02
     bench.training.job.start_button.click()
     assert paused.wait(60)
     POLLER.sync()
@@ -237,6 +237,85 @@ def test_a_fresh_learner_shows_its_folders_run_and_trains_on(tmp_path):
     assert files == {path: path.read_bytes() for path in files}
     press(bench.training, bench.training.job.start_button)
     assert len(bench.learn.history.frame) == 3 and repeats(bench)
+
+
+def test_a_folder_whose_only_fit_was_undone_trains_after_a_restart(tmp_path):
+    (earlier := point_learner(run_dir=tmp_path)).fit(1, 0.5)
+    earlier.undo()
+    bench = itk.workbench(point_learner(run_dir=tmp_path), epochs=1)
+    press(bench.training, bench.training.job.start_button)
+    assert "fit 1 (undone)" in bench.training.view.html and repeats(bench)
+
+
+def test_what_released_programs_read_and_set():
+    bench = itk.workbench(point_learner(), epochs=2)
+    bench.finder.span.value, bench.plotter.lr = (-4, 0), 0.02
+    assert (bench.finder.settings["start"], bench.finder.settings["end"]) == (1e-4, 1)
+    exec(bench.code, names := {"learn": point_learner()})
+    press(bench.training, bench.training.job.start_button)
+    assert same_weights(names["learn"].model, bench.learn.model) and bench.code == bench.learn.code
+    bench.learn.fit(2, 0.01, until=(0, 4))
+    bench.training.job.start()
+    bench.training.job.wait()
+    assert [(fit[0], fit[1](0), fit[2]) for fit in bench.training.fits] == [
+        (2, 0.02, None),
+        (2, 0.01, 16),
+        (2, 0.01, None),
+    ]
+
+
+def test_the_next_fit_follows_a_cell_until_it_is_edited_and_drops_a_rate_that_failed():
+    bench = itk.workbench(learn := point_learner(optimizer="sgd"), epochs=1)
+    learn.fit(1, itk.cosine(0.05))
+    assert (bench.lr, bench.schedule(0.5)) == (0.05, pytest.approx(0.025))
+    bench.plotter.lr = 0.2
+    learn.fit(1, 0.01)
+    assert bench.lr == 0.2
+    bench.plotter.lr = 1e30
+    bench.training.start()
+    bench.training.job.wait()
+    press(bench.training, bench.training.undo_button)
+    assert bench.lr == 0.01
+
+
+def test_after_a_restart_a_branch_is_still_drawn_and_opens(tmp_path):
+    def learner():
+        options = {"loss": nn.CrossEntropyLoss(), "callbacks": [Halve()]}
+        return point_learner(run_dir=tmp_path / "run[1]", **options)
+
+    class Halve(itk.Callback):
+        def after_loss(self, learn):
+            learn.step.loss = learn.step.loss / 2
+
+    view = itk.training_view(learner(), 1)
+    for control in (view.job.start_button, view.branch_button, view.job.start_button):
+        press(view, control)
+    model = view.learn.model
+    view.close()
+    gc.collect()
+    bench = itk.workbench(learner())
+    assert "branch 1" in bench.training.view.html
+    bench.open_run(itk.Run.open(tmp_path / "run[1]-branch-1"))
+    assert bench.learn.model is not model and same_weights(bench.learn.model, model)
+    press(bench.training, bench.training.job.start_button)
+
+
+def test_a_plain_loaders_images_are_shown_and_draw_no_random_number():
+    class Noisy(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            torch.rand(1)
+            return super().__getitem__(index)
+
+    images = torch.eye(4).view(4, 1, 2, 2) * 5 - 2
+    loader = torch.utils.data.DataLoader(Noisy(images, torch.tensor([0, 1, 0, 1])), 3)
+    learn = itk.Learner(nn.Sequential(nn.Flatten(), nn.Linear(4, 2)), (loader, loader))
+    before, bench = torch.get_rng_state(), itk.workbench(learn)
+    assert "4 validation samples, inputs of 1×2×2" in bench.data_view.saved_html
+    bench.mistakes.refresh()
+    shown = bench.mistakes.result.pictures()
+    for image, path in zip(shown.images, shown.paths, strict=True):
+        assert (path, image.max()) == (f"sample {image[..., 0].argmax()}", 255)
+    assert torch.equal(before, torch.get_rng_state())
 
 
 def test_the_workbench_starts_from_the_last_sweep():

@@ -10,19 +10,22 @@ import os
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader, SequentialSampler
 
 from ..core.files import StrPath
+from ..core.state import preserve_rng
 from ..data.images.resizing import Pixels
 from ..engine.losses import ClassificationLoss, check_head
 from ..engine.metrics import in_chunks
 from ..engine.predictions import Predictions
-from ..viz.images import ImageGrid
+from ..viz.images import ImageGrid, tensor_pixels
+from ..viz.labels import distinct_labels, number_text
 
 # %% ../../nbs/analysis/mistakes.ipynb #581b2044
 NOTHING = "(nothing)"
@@ -49,9 +52,12 @@ class Mistakes:
     """Labelled `predictions`, worst first. `frame` is theirs, with each image's `loss`.
 
     Captions give each path below `root`, or else below the folder that all the images share.
+    Images that have no file are read from `loader`, if it is a `DataLoader` that keeps their order.
     """
 
-    def __init__(self, predictions: Predictions, *, root: StrPath | None = None) -> None:
+    def __init__(
+        self, predictions: Predictions, *, root: StrPath | None = None, loader: Any = None
+    ) -> None:
         if (labels := predictions.labels) is None:
             raise ValueError("These images have no labels. Sort them into a folder for each class.")
         self.predictions, self.classes = predictions, predictions.classes
@@ -61,6 +67,9 @@ class Mistakes:
         frame = predictions.frame.assign(loss=losses.numpy())
         self.frame = frame.sort_values("loss", ascending=False, kind="stable", na_position="first")
         files = predictions.loader.paths if predictions.loader else ()
+        in_order = isinstance(loader, DataLoader) and loader.batch_size is not None
+        in_order = in_order and isinstance(loader.sampler, SequentialSampler)
+        self.dataset = loader.dataset if in_order else None
         self._rows = {path: row for row, path in enumerate(files)}
         self.cells: dict[tuple[str, str], list[int]] = {}
         for row, true, said in zip(
@@ -79,6 +88,14 @@ class Mistakes:
         ) * bool(broken)
 
     @cached_property
+    def short_names(self) -> dict[str, str]:
+        """A name for each class that fits a caption, and is still its own."""
+        names = list(
+            dict.fromkeys([*self.classes, *(name for cell in self.cells for name in cell)])
+        )
+        return dict(zip(names, distinct_labels(names), strict=True))
+
+    @cached_property
     def _prefix(self) -> str:
         paths, root = self.predictions.paths or [""], f"{self._root}{os.sep}"
         if self._root and all(path.startswith(root) for path in paths):
@@ -87,7 +104,11 @@ class Mistakes:
         return next((f"{folder}{os.sep}" for folder in ends[0] if folder in ends[1]), "")
 
     def thumbnail(self, row: int) -> Pixels | None:
-        """A small copy of the image with this index in `frame`, if it has a file."""
+        """A small copy of the image with this index in `frame`, if it can be had."""
+        if self.dataset is not None:
+            with preserve_rng():
+                sample = self.dataset[row]
+            return tensor_pixels(sample[0]) if isinstance(sample, tuple | list) else None
         loader, paths = self.predictions.loader, self.predictions.paths
         return loader.thumbnail(self._rows[paths[row]]) if loader and paths else None
 
@@ -125,14 +146,15 @@ class Mistakes:
         self, cell: tuple[str, str] | None = None, n: int = 16, *, start: int = 0
     ) -> ImageGrid:
         """`n` images with their paths, from place `start` in the order of their loss."""
-        images, captions = [], []
+        images, captions, paths, short = [], [], [], self.short_names
         for index, row in self.rows(cell).iloc[start : start + n].iterrows():
             true, said = (
-                ", ".join(names) or NOTHING if self.multi_label else names
+                ", ".join(short[name] for name in (names if self.multi_label else [names]))
+                or NOTHING
                 for names in (row["label"], row["predicted"])
             )
             pixels = self.thumbnail(cast(int, index))
-            images.append(np.full((1, 1, 3), 128, np.uint8) if pixels is None else pixels)
-            path = row["path"].removeprefix(self._prefix).replace(os.sep, "/")
-            captions.append(f"{path}\n{true} → {said}\nloss {row['loss']:.2f}")
-        return ImageGrid(images, captions)
+            images.append(np.full((1, 24, 3), 128, np.uint8) if pixels is None else pixels)
+            captions.append(f"{true} → {said}\nloss {number_text(row['loss'])}")
+            paths.append(row["path"].removeprefix(self._prefix).replace(os.sep, "/"))
+        return ImageGrid(images, captions, paths)

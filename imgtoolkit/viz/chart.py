@@ -143,7 +143,9 @@ def _rule(across: float, look: str) -> str:
 
 
 def _key(series: Series) -> str:
-    sign = {"dashed": "╍╍", "marked": "━●", "dots": "∙∙∙", "faint": "──"}.get(series.style, "━━")
+    line = {"dashed": "2px dashed", "faint": "1px solid", "dots": "3px dotted"}
+    look = f"width:20px;vertical-align:middle;border-top:{line.get(series.style, '2px solid')}"
+    sign = "●" if series.style == "marked" else f'<span style="display:inline-block;{look}"></span>'
     return (
         '<span style="display:inline-block;margin-right:14px">'
         f'<span style="color:{series.color}">{sign}</span> {text_html(series.label)}</span>'
@@ -172,7 +174,7 @@ class Chart:
             left, right = np.clip(self.x.share(shaded), 0, 1)
             place = f'x="{left:.2%}" width="{right - left:.2%}" height="100%"'
             parts.append(f'<rect {place} fill="#888" fill-opacity=".1"/>')
-        for tick in y.ticks(max(2, pane.height // 36)):
+        for tick in y.ticks(max(3, pane.height // 30)):
             down = f"{1 - y.share(tick)[0]:.2%}"
             parts.append(
                 f'<line x2="100%" y1="{down}" y2="{down}" {_GRID}/>'

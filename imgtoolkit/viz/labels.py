@@ -6,7 +6,9 @@
 __all__ = ['number_text', 'distinct_labels']
 
 # %% ../../nbs/viz/labels.ipynb #9e37bec9
+from collections import Counter
 from collections.abc import Sequence
+from itertools import zip_longest
 
 # %% ../../nbs/viz/labels.ipynb #7e6a4018
 def number_text(value: float, digits: int = 3) -> str:
@@ -18,22 +20,34 @@ def number_text(value: float, digits: int = 3) -> str:
     return f"{float(mantissa):.{digits}g}e{int(exponent)}" if exponent else text
 
 # %% ../../nbs/viz/labels.ipynb #1ced7b0e
+def _cut(text: str, length: int) -> str:
+    """The start of `text`, in whole words if that keeps half of `length`."""
+    space = text.rfind(" ", length // 2, length + 1) if len(text) > length else -1
+    return text[: length if space < 0 else space].rstrip(" ,")
+
+
+def _where_they_differ(texts: Sequence[str], length: int) -> list[str]:
+    """Their shared first word, then a stretch from the word in which they first differ."""
+    at = next(i for i, letters in enumerate(zip_longest(*texts)) if len(set(letters)) > 1)
+    word = 1 + max(texts[0].rfind(gap, max(0, at - 6), at) for gap in " _-/.")
+    head, start = _cut(texts[0], length // 3), word or max(0, at - 3)
+    middles = [_cut(text[start:], length - len(head) - 1) for text in texts]
+    return [
+        f"{head}…{middle}{'…' * (start + len(middle) < len(text))}"
+        for text, middle in zip(texts, middles, strict=True)
+    ]
+
+
 def distinct_labels(names: Sequence[object], length: int = 24) -> list[str]:
     """`names` cut to about `length` letters, each keeping a part in which it differs."""
     texts, half = [str(name) for name in names], (length - 1) // 2
     groups: dict[str, list[str]] = {}
-    for text in texts:
+    for text in dict.fromkeys(texts):
         short = text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
         groups.setdefault(short, []).append(text)
     labels: dict[str, str] = {}
     for short, alike in groups.items():
-        differing = (
-            i for i, letters in enumerate(zip(*alike, strict=False)) if len(set(letters)) > 1
-        )
-        at = max(half, next(differing, 0) - 3)
-        windows = [f"{text[:half]}…{text[at : at + half]}…" for text in alike]
-        chosen = (
-            [short] if len(alike) == 1 else windows if len(set(windows)) == len(alike) else alike
-        )
-        labels |= dict(zip(alike, chosen, strict=True))
-    return [labels[text] for text in texts]
+        cut = [short] if len(alike) == 1 else _where_they_differ(alike, length)
+        labels |= dict(zip(alike, cut, strict=True))
+    uses = Counter(labels.values())
+    return [labels[text] if uses[labels[text]] == 1 else text for text in texts]

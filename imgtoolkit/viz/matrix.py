@@ -14,14 +14,14 @@ from .tables import as_text_block, text_html
 
 # %% ../../nbs/viz/matrix.ipynb #2a8b6894
 _COLUMN_NAME = (
-    '<th scope="col" style="padding:2px;vertical-align:bottom;font-weight:normal">'
-    '<span style="writing-mode:vertical-rl">{}</span></th>'
+    '<th scope="col" style="padding:2px;vertical-align:bottom;text-align:center;'
+    'font-weight:normal"><span style="writing-mode:{}">{}</span></th>'
 )
 _ROW_NAME = '<th scope="row" style="padding:2px 6px;font-weight:normal;white-space:nowrap">{}</th>'
 _BUTTON = (
     "border:0;background:none;color:inherit;font:inherit;cursor:pointer;width:100%;padding:3px"
 )
-_CELL = "padding:0;min-width:22px;text-align:center;border:1px solid #8884"
+_CELL = "padding:0;min-width:26px;text-align:center;border:1px solid #8884"
 _TABLE = "font-size:12px;margin:4px 0;border-collapse:collapse;table-layout:auto"
 
 
@@ -36,7 +36,10 @@ def matrix_html(counts: pd.DataFrame, *, buttons: bool = False, chosen: object =
         max(1, (values - np.diag(values.diagonal())).max()),
     )
     labels = list(map(text_html, distinct_labels(names)))
-    header = "".join(map(_COLUMN_NAME.format, labels))
+    header = "".join(
+        _COLUMN_NAME.format("vertical-rl" if len(label) > 3 else "initial", label)
+        for label in labels
+    )
     rows = [f'<tr><th style="vertical-align:bottom">label ↓ &nbsp; predicted →</th>{header}</tr>']
     for i, true in enumerate(names):
         cells = [_ROW_NAME.format(labels[i])]

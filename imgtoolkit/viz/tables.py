@@ -10,6 +10,8 @@ import html
 
 import pandas as pd
 
+from .labels import number_text
+
 # %% ../../nbs/viz/tables.ipynb #9a4a2132
 def text_html(text: object) -> str:
     """`text`, safe to place in HTML."""
@@ -28,6 +30,6 @@ def table_html(frame: pd.DataFrame, *, index: bool = False, max_rows: int = 30) 
         max_rows=max_rows,
         border=0,
         na_rep="",
-        float_format=lambda value: f"{value:.4g}",
+        float_format=lambda value: number_text(value, 4),
     )
     return as_text_block(table.encode(errors="replace").decode())

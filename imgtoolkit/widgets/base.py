@@ -24,7 +24,7 @@ from .view import Message, View, asset, close_all
 
 # %% ../../nbs/widgets/base.ipynb #629da144
 LOCK = threading.RLock()
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _TIME_SHARE = 0.25, 10.0, 0.02
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _TIME_SHARE = 0.25, 4.0, 0.02
 
 
 class Poller:

@@ -6,15 +6,35 @@
 __all__ = ['root_of', 'family_of', 'relatives_of', 'make_branch']
 
 # %% ../../nbs/widgets/branches.ipynb #ea3ac14c
+import glob
 import weakref
 from itertools import count
+from pathlib import Path
 
+from ..runs.reading import read_record
 from ..runs.record import RunRecord
 from ..train.learner import Learner
 from .upcoming import share_draft
 
 # %% ../../nbs/widgets/branches.ipynb #d8f3a1fc
+_MOST_SAVED = 6
 _BRANCHES: weakref.WeakKeyDictionary[Learner, list[Learner]] = weakref.WeakKeyDictionary()
+_SAVED: weakref.WeakKeyDictionary[Learner, dict[Path, RunRecord]] = weakref.WeakKeyDictionary()
+
+
+def _name(folder: Path) -> str:
+    return f"branch {folder.name.rpartition('-')[2]}"
+
+
+def _saved_branches(root: Learner) -> dict[Path, RunRecord]:
+    """The runs of the branches that were there before this Learner was. They are read once."""
+    if root not in _SAVED and (run := root.run_dir):
+        folders = sorted(run.parent.glob(f"{glob.escape(run.name)}-branch-[0-9]*"))
+        found = {
+            folder: read_record(folder) for folder in folders[:_MOST_SAVED] if root.run.records
+        }
+        _SAVED[root] = {folder: record for folder, record in found.items() if record}
+    return _SAVED.get(root, {})
 
 
 def root_of(learn: Learner) -> Learner:
@@ -26,12 +46,18 @@ def family_of(learn: Learner) -> dict[str, Learner]:
     """The first Learner and all its branches, by name."""
     root = root_of(learn)
     branches = enumerate(_BRANCHES.get(root, []), 1)
-    return {"original": root} | {f"branch {number}": branch for number, branch in branches}
+    return {"original": root} | {
+        _name(branch.run_dir) if branch.run_dir else f"branch {number}": branch
+        for number, branch in branches
+    }
 
 
 def relatives_of(learn: Learner) -> dict[str, RunRecord]:
     """The runs of the rest of the family."""
-    return {name: other.run for name, other in family_of(learn).items() if other is not learn}
+    family = family_of(learn)
+    saved = {_name(folder): run for folder, run in _saved_branches(family["original"]).items()}
+    runs = saved | {name: other.run for name, other in family.items()}
+    return {name: run for name, run in runs.items() if family.get(name) is not learn}
 
 
 def make_branch(learn: Learner) -> Learner:

@@ -52,7 +52,7 @@ def number_field(
 ) -> NumberField:
     """A number, which counts once Enter is pressed or the field is left."""
     field = NumberField(value=value, placeholder=placeholder, continuous_update=False)
-    return _labelled(field, label, 96, tooltip)
+    return _labelled(field, label, 104 if len(label) > 10 else 84, tooltip)
 
 
 def text_field(label: str, placeholder: str, width: int = 220) -> w.Text:

@@ -19,7 +19,7 @@ from ..train.lr_find.sweep import Sweep
 from ..viz.chart import Chart, Pane, Scale, Series
 from ..viz.labels import number_text
 from ..viz.plots import colour, sweep_limits
-from .controls import number_field, row
+from .controls import number_field, row, show
 from .jobs import Job, LearnerPanel, take_over, worker_of
 from .notices import heading_html, note_html, warning_html
 from .upcoming import Upcoming, choose_lr, chosen_lr
@@ -90,6 +90,10 @@ class LRFinder(LearnerPanel):
         )
         self.trials = w.Checkbox(value=True, description="Check with trial fits", indent=False)
         self.rate = number_field("Learning rate", "The peak rate to train at")
+        # Released programs set these two.
+        self.slider, self.span = self.rate, w.IntRangeSlider(value=(-6, 1), min=-10, max=3)
+        show(self.span, False)
+        self.bind(self.span, self._set_decades)
         self.job, self.verdict = Job(self, "lr_find", "Run sweep", self.run), w.HTML()
         self.view = View(
             self.acting(lambda click: self._choose(click["lr"])), ["view", "scales", "sweep"]
@@ -105,6 +109,7 @@ class LRFinder(LearnerPanel):
             self.trials,
             self.job.start_button,
             self.job.stop_button,
+            self.span,
         )
         self.lay_out(
             [settings, self.job.message, self.view, self.verdict, row(self.rate), self.message]
@@ -136,6 +141,9 @@ class LRFinder(LearnerPanel):
 
         self.job.run(sweep)
 
+    def _set_decades(self, powers: tuple[int, int]) -> None:
+        self.start.value, self.end.value = (10.0**power for power in powers)
+
     def _choose(self, lr: float) -> None:
         check_number("lr", lr, 1e-20)
         choose_lr(self.shown, lr)
@@ -159,7 +167,7 @@ class LRFinder(LearnerPanel):
         self._chart = sweep_chart(sweep, self.lr, running=bool(so_far)) if sweep else None
         self.view.html = self._chart.html() if self._chart else ""
         if sweep is None:
-            self.verdict.value = note_html("Run a sweep, then click the curve to choose a rate.")
+            self.verdict.value = note_html("Run a sweep, then click the curve or type a rate.")
         elif so_far:
             trying = f"Trying rates in short fits: {len(sweep.trials)} done"
             self.verdict.value = note_html(

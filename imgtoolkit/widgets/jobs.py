@@ -118,9 +118,15 @@ def take_over(learn: Learner) -> None:
 
 def is_unloaded(learn: Learner) -> bool:
     """Whether the Learner's folder holds a run whose weights it has not loaded."""
-    return (run := learn.run).status != "new" and run.history is not learn.history
+    return bool((run := learn.run).records) and run.history is not learn.history
 
 # %% ../../nbs/widgets/jobs.ipynb #ec6074ba
+_JOB_NAMES = {
+    "fit": "a fit. Wait for it, or stop it on the Train tab",
+    "lr_find": "a sweep. Wait for it, or stop it on the Find LR tab",
+}
+
+
 class LearnerPanel(Panel):
     """A panel that shows `.learn`."""
 
@@ -213,7 +219,13 @@ class Job:
         """Enable the buttons that make sense now."""
         busy, running = is_busy(self._panel.shown), self.running
         self.start_button.disabled, self.stop_button.disabled = busy, not running
-        if busy and not running:
-            self.message.value = note_html("The Learner is busy with another job.")
+        if running and not worker_of(self._panel.shown).running:
+            self.message.value = note_html(
+                "This was started by code. The controls may not answer while a cell runs: "
+                "interrupt the kernel to stop it."
+            )
+        elif busy and not running:
+            doing = _JOB_NAMES.get(self._panel.shown.job or "", "another job")
+            self.message.value = note_html(f"The Learner is busy with {doing}.")
         else:
             self.message.value = error_html(self.error) if self.error else ""

@@ -15,11 +15,10 @@ import traitlets
 
 from ..analysis.mistakes import Mistakes
 from ..train.learner import Learner
-from ..viz.labels import distinct_labels
 from ..viz.matrix import matrix_html
 from .controls import dropdown, page_buttons, row, show
 from .jobs import Job, LearnerPanel, any_busy, is_busy, is_unloaded, take_over
-from .notices import count_of, heading_html, note_html, warning_html
+from .notices import WAITING, count_of, heading_html, note_html, warning_html
 from .status import epoch_text, model_state
 from .view import Message, View
 
@@ -35,7 +34,7 @@ _FOUND: weakref.WeakKeyDictionary[Learner, _Found] = weakref.WeakKeyDictionary()
 
 def _find(learn: Learner) -> None:
     predictions = learn.predict()
-    result = Mistakes(predictions, root=getattr(learn.data, "root", None))
+    result = Mistakes(predictions, root=getattr(learn.data, "root", None), loader=learn.valid)
     _FOUND[learn] = _Found(result, model_state(learn), epoch_text(learn))
 
 # %% ../../nbs/widgets/mistakes.ipynb #61c45333
@@ -130,7 +129,7 @@ class MistakesView(LearnerPanel):
         self._turn((label, predicted), 0)
 
     def state(self) -> object:
-        return self.job.state(), id(self.result), self.is_current
+        return self.job.state(), id(self.result), self.is_current, any_busy()
 
     def redraw(self) -> None:
         self.job.redraw()
@@ -154,15 +153,18 @@ class MistakesView(LearnerPanel):
         title = "Labelled {}, predicted {}".format(*self.cell) if self.cell else "Highest loss"
         among = f"{first + 1}–{last} of {count:,}" if count > _PAGE else count_of(count, "image")
         self.title.value = heading_html(f"{title}: {among}")
-        if self._shown != (self.cell, first):
+        if self._shown == (self.cell, first):
+            return
+        if result.dataset is not None and any_busy():  # its transforms may draw random numbers
+            self._shown, self.pictures.html = None, note_html(WAITING)
+        else:
             self._shown = self.cell, first
             self.pictures.html = result.pictures(self.cell, _PAGE, start=first).html()
 
     def _list(self, result: Mistakes) -> None:
         self._listed, self._shown, self._counts = result, None, result.confusion(_MATRIX_CLASSES)
         pairs = result.most_confused().head(_LISTED_PAIRS)
-        names = list(dict.fromkeys([*result.classes, *pairs["label"], *pairs["predicted"]]))
-        short = dict(zip(names, distinct_labels(names), strict=True))
+        short = result.short_names
         options = [
             (f"{short[true]} → {short[said]} ({count})", (true, said))
             for true, said, count in pairs.itertuples(index=False)
@@ -172,9 +174,8 @@ class MistakesView(LearnerPanel):
     def _note(self) -> str:
         found, running = _FOUND.get(self.learn), self.job.running
         if found is None:
-            return note_html(
-                "Predicting…" if running else "Press the button to predict the validation set."
-            )
+            hint = "" if is_busy(self.shown) else "Press the button to predict the validation set."
+            return note_html("Predicting…" if running else hint)
         text = (
             f"The model {found.when}, on {count_of(len(found.result.frame), 'validation image')}."
         )

@@ -29,6 +29,7 @@ from .view import Message, View
 
 # %% ../../nbs/widgets/runs.ipynb #7948d9d1
 _PAGE, _MOST_CURVES, _RESCAN_SECONDS = 15, 12, 5
+_TABLE_CELL = '<td style="padding:3px 6px;white-space:nowrap">{}</td>'
 
 
 def _cell(value: Any) -> str:
@@ -51,11 +52,9 @@ def _table(
     def heading(name: str) -> str:
         arrow = " ▼▲"[1 + order[1]] if order and order[0] == name else ""
         text = f"{text_html(name)} {arrow}"
-        return (
-            f'<th><button data-key="sort:{text_html(name)}">{text}</button></th>'
-            if live
-            else f"<th>{text}</th>"
-        )
+        if live:
+            text = f'<button data-key="sort:{text_html(name)}">{text}</button>'
+        return f'<th style="padding:3px 6px">{text}</th>'
 
     rows = [f"<tr><th></th>{''.join(map(heading, frame.columns))}<th></th></tr>"]
     for path, values in zip(frame.index, frame.itertuples(index=False), strict=True):
@@ -67,9 +66,7 @@ def _table(
             look = 'class="itk-plain itk-once"'
             opener = f'<button {look} data-key="open:{key}" aria-label="Open {name}">Open</button>'
         cells = [box, name, *map(_cell, values[1:]), opener]
-        rows.append(
-            "<tr>" + "".join(f'<td style="padding:3px 6px">{cell}</td>' for cell in cells) + "</tr>"
-        )
+        rows.append("<tr>" + "".join(map(_TABLE_CELL.format, cells)) + "</tr>")
     return as_text_block(f'<table style="font-size:12px">{"".join(rows)}</table>')
 
 
@@ -214,8 +211,9 @@ class RunBrowser(Panel):
             control.disabled = not usable
         among = f"Runs {first + 1}–{first + len(rows)} of {count}. " * (count > _PAGE)
         hint = f"{among}Tick runs to compare them. Click a heading to sort."
+        empty = "No runs here." if self.root else "Type the folder that holds your runs."
         self.note.value = note_html(
-            hint if count else "No runs here. A Learner with run_dir= keeps one."
+            hint if count else f"{empty} A Learner with run_dir= keeps one."
         )
         self._chart = _overlay(self.table, chosen) if self.table and chosen else None
         self.curves.html = self._chart.html() if self._chart else ""

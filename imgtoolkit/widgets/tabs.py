@@ -7,20 +7,44 @@ __all__ = ['DataTab', 'NetworkTab']
 
 # %% ../../nbs/widgets/tabs.ipynb #ff4b03b6
 import weakref
+from collections.abc import Sized
 from typing import NamedTuple
 
 import ipywidgets as w
+from torch import Tensor
 
 from ..train.learner import Learner
+from ..viz.images import ImageGrid, tensor_pixels
 from .jobs import LearnerPanel, any_busy, is_unloaded
 from .network import Measurement, NetworkExplorer, measure
-from .notices import count_of, error_html, note_html, warning_html
+from imgtoolkit.widgets.notices import (
+    WAITING,
+    count_of,
+    error_html,
+    heading_html,
+    note_html,
+    warning_html,
+)
 from .status import epoch_text, model_state
 from .view import View
 
 # %% ../../nbs/widgets/tabs.ipynb #d85afbf4
-_WAITING = "This will be drawn when the running job has ended."
 _SUMMARIES: weakref.WeakKeyDictionary[Learner, str] = weakref.WeakKeyDictionary()
+
+
+def _loaders_html(learn: Learner) -> str:
+    """What can be told of loaders that do not describe themselves."""
+    parts = [f"{count_of(learn.steps_per_epoch, 'step')} in an epoch"]
+    for name, loader in [("training", learn.train), ("validation", learn.valid)]:
+        if isinstance(dataset := getattr(loader, "dataset", None), Sized):
+            parts.append(count_of(len(dataset), f"{name} sample"))
+    if learn.valid is None:
+        parts.append("no validation data")
+    batch, images = learn.example(8) if learn.steps_per_epoch else None, []
+    if isinstance(batch, Tensor):
+        parts.append(f"inputs of {'×'.join(map(str, batch.shape[1:]))}")
+        images = [image for image in map(tensor_pixels, batch) if image is not None]
+    return heading_html(", ".join(parts)) + ImageGrid(images, [""] * len(images)).html()
 
 
 class DataTab(LearnerPanel):
@@ -37,9 +61,14 @@ class DataTab(LearnerPanel):
     def redraw(self) -> None:
         learn = self.learn
         if learn not in _SUMMARIES and not any_busy():
-            steps = f"<p>{count_of(learn.steps_per_epoch, 'step')} in an epoch.</p>"
-            _SUMMARIES[learn] = getattr(learn.data, "_repr_html_", lambda: steps)()
-        self.view.html = _SUMMARIES.get(learn, note_html(_WAITING))
+            try:
+                _SUMMARIES[learn] = getattr(
+                    learn.data, "_repr_html_", lambda: _loaders_html(learn)
+                )()
+            except Exception as error:  # the other tabs may still be of use
+                self.view.html = error_html(error)
+                return
+        self.view.html = _SUMMARIES.get(learn, note_html(WAITING))
 
     @property
     def saved_html(self) -> str:
@@ -107,7 +136,7 @@ class NetworkTab(LearnerPanel):
 
     def _note(self) -> str:
         if not isinstance(self._showing, _Measured):
-            return note_html(_WAITING)
+            return note_html(WAITING)
         stale = "" if self._is_current() else "The model has changed since."
         if is_unloaded(self.learn):
             stale = "These are not the saved run's weights, which a button such as Resume loads."

@@ -62,9 +62,9 @@ class Track:
 def track_of(
     name: str, color: str, history: History, first_step: int = 0, *, faint: bool = False
 ) -> Track:
-    """All of `history` from a step on."""
+    """All of `history` from a step on, joined to the epoch that ended there."""
     steps, epochs = history.steps.iloc[first_step:], history.frame
-    begun = steps["epoch"].min() if first_step else 0
+    begun = history.steps["epoch"].iloc[first_step - 1] if first_step else 0
     return Track(name, color, steps, epochs[epochs["epoch"] >= begun], "faint" if faint else "line")
 
 
@@ -93,7 +93,7 @@ def tracks_of(run: RunRecord, relatives: Mapping[str, RunRecord] = {}) -> list[T
         if after and after.parent != fit.number:
             name = f"fits {fit.number + 1}–{(after.parent or 0) + 1}"
         own_steps = steps.iloc[fit.first_step : after.first_step if after else None]
-        own_epochs = epochs.iloc[fit.first_epoch : after.first_epoch if after else None]
+        own_epochs = epochs.iloc[max(0, fit.first_epoch - 1) : after.first_epoch if after else None]
         tracks.append(Track(name, fit_color(fit.number), own_steps, own_epochs))
     for fit, past in run.undone[-_MOST_UNDONE:]:
         name = f"fit {fit.number + 1} (undone)"

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import ipywidgets as w
 import traitlets
 
+from ..optim.schedule_code import parse_schedule
 from ..optim.schedules import Curve, Schedule, as_schedule
 from ..train.learner import Learner
 from ..viz.tables import table_html
@@ -75,6 +76,7 @@ class TrainingView(LearnerPanel):
             return button(label, self.acting(lambda _: method()), tooltip)
 
         self.job = Job(self, "fit", "Train", self._train_or_ask)
+        self.job.start = self.start  # a program cannot answer a question
         self.resume_button = action("Resume", self.resume, "Carry on with the schedule shown")
         self.extend_button = action("Extend", self.extend, "Make this fit longer").remove_class(
             "itk-once"
@@ -85,7 +87,7 @@ class TrainingView(LearnerPanel):
         self.undo_button = action("Undo", self.undo, "Go back to before the last fit")
         self.branch_button = action("Branch", self.branch, "Stop, and go on in an independent copy")
         self.epoch_box, self.peak = number_field("Epochs"), number_field("Peak LR")
-        self.branch_box = dropdown("Showing", [], 130)
+        self.branch_box = dropdown("Showing", [], 110)
         self.question, self.other_fit = Question(self, self._situation), OtherFit(self)
         self.bar, self.concern, self.plan, self.table = w.HTML(), w.HTML(), w.HTML(), View()
         self.view = PlanView(self, lambda: self.upcoming)
@@ -116,6 +118,18 @@ class TrainingView(LearnerPanel):
     def upcoming(self) -> Upcoming:
         """The plan of the unfinished fit, or else of the next."""
         return Upcoming(self.shown)
+
+    @property
+    def fits(self) -> tuple[tuple[int, Schedule | None, int | None], ...]:
+        """Each fit's epochs, its schedule, and the step at which it stands stopped, or None."""
+        return tuple(
+            (
+                fit.epochs,
+                parse_schedule(fit.plan.code),
+                None if fit.status == "finished" else fit.first_step + fit.position.step,
+            )
+            for fit in self.shown.run.fits
+        )
 
     def _edit(self) -> Upcoming:
         self._settings = object()  # a refused value gives way to the real one
@@ -232,8 +246,9 @@ class TrainingView(LearnerPanel):
         self.bar.value = status_html(learn)
         subject = f"Fit {plan.fit.number + 1}" if plan.fit else "The next fit"
         code = plan.fit.plan.summary if plan.fit else repr(plan.schedule)
+        since = " since the last change" * bool(plan.fit and len(plan.run.fits[-1].plans) > 1)
         self.plan.value = note_html(
-            f"{subject}: {count_of(plan.epochs, 'epoch')}, following {code}"
+            f"{subject}: {count_of(plan.epochs, 'epoch')}, following {code}{since}"
         )
         history, tracks = plan.run.history, tracks_of(plan.run, relatives_of(learn))
         results = (

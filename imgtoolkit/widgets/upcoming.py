@@ -103,6 +103,8 @@ class Draft:
 class _Kept:
     draft: Draft
     sweep: object = None
+    unedited: Shape | None = field(default_factory=Shape)
+    head: object = None
     arguments: object = None
     chosen_lr: float | None = None
     asked: tuple[Plan, Plan] | None = None  # a running fit's plan, and the one that it will take up
@@ -111,13 +113,29 @@ class _Kept:
 _DRAFTS: weakref.WeakKeyDictionary[Learner, _Kept] = weakref.WeakKeyDictionary()
 
 
+def _follow(kept: _Kept, run: RunRecord) -> None:
+    """Bring the draft up to date with a fit that has begun, or has been undone."""
+    draft, last = kept.draft, run.records[-1]
+    followed = read_shape(run.fits[-1].plans[0].code) if run.fits else Shape()
+    if followed and draft.shape == kept.unedited and not draft.given:
+        draft.shape = kept.unedited = followed
+    elif last.number != run.head and (last.concern or last.status == "diverged"):
+        tried = [shape.lr for plan in last.plans if (shape := read_shape(plan.code))]
+        sound = [shape.lr for shape in (followed, Shape()) if shape]
+        rates = [lr for lr in (kept.chosen_lr, *sound) if lr and lr not in tried]
+        if draft.shape.lr in tried and rates:
+            draft.change(lr=rates[0])
+
+
 def _kept(learn: Learner) -> _Kept:
+    run = learn.run
     if learn not in _DRAFTS:
-        draft = Draft(steps_per_epoch=learn.steps_per_epoch)
-        for fit in learn.run.fits[-1:]:
-            draft.epochs, draft.shape = fit.epochs, read_shape(fit.plans[0].code) or draft.shape
-        _DRAFTS[learn] = _Kept(draft)
+        epochs = run.fits[-1].epochs if run.fits else Draft.epochs
+        _DRAFTS[learn] = _Kept(Draft(epochs, learn.steps_per_epoch))
     kept = _DRAFTS[learn]
+    if run.records and (head := (len(run.records), run.head)) != kept.head:
+        kept.head = head
+        _follow(kept, run)
     if (sweep := learn.sweep) is not kept.sweep:
         kept.sweep = sweep
         if sweep is not None and sweep.suggestion:
@@ -149,7 +167,7 @@ def choose_lr(learn: Learner, lr: float) -> None:
 
 def share_draft(source: Learner, target: Learner) -> None:
     """Give a branch a copy of its parent's draft."""
-    _DRAFTS[target] = _Kept(replace(_kept(source).draft), target.sweep)
+    _DRAFTS[target] = replace(kept := _kept(source), draft=replace(kept.draft), asked=None)
 
 
 def run_state(run: RunRecord) -> object:

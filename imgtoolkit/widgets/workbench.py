@@ -6,12 +6,17 @@
 __all__ = ['learner_for', 'Workbench', 'workbench', 'run_browser']
 
 # %% ../../nbs/widgets/workbench.ipynb #46da512b
+import copy
+from typing import Any
+
 import ipywidgets as w
 
 from ..core.files import StrPath
 from ..experiments.run import Run
 from ..graph.copies import stand_in
+from ..optim.schedule_code import qualified
 from ..optim.schedules import Schedule
+from ..train.copying import forgiving_copies
 from ..train.learner import Learner
 from .base import Panel
 from .finder import LRFinder
@@ -27,6 +32,30 @@ from .upcoming import run_state
 from .view import View
 
 # %% ../../nbs/widgets/workbench.ipynb #9b4a5c9e
+def _copy_of(part: Any) -> Any:
+    memo: dict[int, Any] = {}
+    with forgiving_copies([part], memo):
+        return copy.deepcopy(part, memo)
+
+
+def _borrowed(described: dict[str, Any], like: Learner) -> dict[str, Any]:
+    """The parts of `like` that a run cannot build. A loss or a callback must have the same name."""
+    parts: dict[str, Any] = {}
+    if not described.get("model"):
+        parts["model"] = stand_in(like.model)
+    if not described.get("data"):
+        parts["data"] = like.data
+    if described.get("metrics") is False:
+        parts["metrics"] = like.metrics
+    if described.get("loss") == getattr(like.loss, "__name__", type(like.loss).__name__):
+        parts["loss"] = _copy_of(like.loss)
+    wanted = described.get("callbacks", [])
+    callbacks = [callback for callback in like.callbacks if type(callback).__name__ in wanted]
+    if wanted and len(callbacks) == len(wanted):
+        parts["callbacks"] = list(map(_copy_of, callbacks))
+    return parts
+
+
 def learner_for(run: Run, like: Learner | None = None) -> Learner:
     """A Learner in the state of `run`."""
     for learn in known_learners():
@@ -39,10 +68,8 @@ def learner_for(run: Run, like: Learner | None = None) -> Learner:
             return learn
     if any_busy():
         raise RuntimeError("Loading a run would disturb the job that is running. Stop it, or wait.")
-    described = run.records[-1].setup
-    model = stand_in(like.model) if like and not described.get("model") else None
     try:
-        return run.learner(model, like.data if like and not described.get("data") else None)
+        return run.learner(**_borrowed(run.records[-1].setup, like) if like else {})
     except ValueError as error:
         call = f"itk.workbench(itk.Run.open({str(run.path)!r}).learner(...))"
         raise ValueError(f"{error} Do that in a cell: {call}") from error
@@ -100,8 +127,16 @@ class Workbench(LearnerPanel):
 
     @property
     def code(self) -> str:
-        """Python that repeats the training without widgets: the Learner's `code`."""
-        return self.shown.code
+        """Python that repeats the training without widgets: the Learner's `code`.
+
+        Until there has been a fit, it ends with the one that Train would start.
+        """
+        learn = self.shown
+        if learn.run.records:
+            return learn.code
+        plan = self.training.upcoming
+        fit = f"learn.fit({plan.epochs}, {qualified(repr(plan.schedule))})"
+        return f"{learn.code.rstrip()}\nlearn.seed = {learn.seed}\n{fit}  # what Train would do\n"
 
     def open_run(self, run: Run) -> None:
         """Show `run`, whose Learner becomes `.learn`."""
@@ -125,25 +160,18 @@ class Workbench(LearnerPanel):
             self.runs.acting(lambda _: self.runs.refresh())(None)
 
     def state(self) -> object:
-        return id(self.learn), run_state(self.shown.run)
+        return id(self.learn), run_state(self.shown.run), self.training.upcoming.state()
 
     def redraw(self) -> None:
         self.script.html = heading_html("The same without widgets") + code_html(
             self.code, copy=True
         )
-        name = self.training.branch_box.value
-        what = (
-            f"the run {self.learn.run_dir}"
-            if self.learn.run_dir
-            else "another Learner"
-            if name == "other"
-            else name
-        )
+        name, folder = self.training.branch_box.value, self.learn.run_dir
+        what = f"the run {folder.name}" if folder else name.replace("other", "another Learner")
         self.note.value = warning_html(
-            ""
-            if name == "original"
-            else f"Showing {what}, which is this workbench's .learn. "
-            "Showing, on the Train tab, turns back to the Learner that you passed in."
+            f"This is {what}, not the Learner that you passed in. In code, it is the workbench's "
+            ".learn. To turn back, choose “original” under Showing, on the Train tab."
+            * (name != "original")
         )
 
     @property
