@@ -143,6 +143,7 @@ def pretrained_options(name: StrPath) -> dict[str, Any]:
     config = source.config["pretrained_cfg"] if source.timm_name else _as_timm_states_it(source)
     return {
         "size": _height_width(config["input_size"]),
+        "crop_pct": min(config.get("crop_pct", 0.875), 1.0),
         "mean": tuple(config["mean"]),
         "std": tuple(config["std"]),
         "interpolation": "cubic" if config["interpolation"] == "bicubic" else "triangular",
