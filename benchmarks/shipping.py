@@ -60,8 +60,8 @@ if args.only != "speed":
     frame = learn.predict().frame
     said = frame["path"].map(served)
     print(
-        f"{(said == frame['predicted']).mean():.2%} of {len(frame)} labels agree with validation in "
-        f"{learn.precision}; accuracy {(said == frame['label']).mean():.2%} in ONNX, "
+        f"{(said == frame['predicted']).mean():.2%} of {len(frame)} labels agree with validation "
+        f"in {learn.precision}; accuracy {(said == frame['label']).mean():.2%} in ONNX, "
         f"{(frame['predicted'] == frame['label']).mean():.2%} in validation"
     )
 if args.only != "agreement":

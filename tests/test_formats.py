@@ -98,6 +98,14 @@ def test_an_xresnet_of_version_1_builds_itself():
     assert table["probability"].tolist() == pytest.approx(expected["xresnet"], abs=1e-3)
 
 
+@pytest.mark.parametrize("name", ["classifier-v2.safetensors", "classifier-v2.onnx"])
+def test_a_classifier_of_version_2_predicts_as_it_did(name):
+    classifier = itk.load_classifier(SAMPLES / name)
+    found = classifier.probabilities(SAMPLES / "pictures").max(axis=1).tolist()
+    expected = json.loads((SAMPLES / "classifier-v2.json").read_text())
+    assert found == pytest.approx(expected, abs=1e-3) and classifier.temperature == 1.5
+
+
 class RunsCode:
     def __init__(self, path):
         self.path = path

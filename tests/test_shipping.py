@@ -348,8 +348,7 @@ def test_onnx_of_an_edited_multi_label_network(photos, tmp_path):
     expected = model(classifier.preprocess(files[0])).sigmoid().detach()[0]
     (found,) = onnxruntime.InferenceSession(file).run(None, {"image": itk.read_image(files[0])})
     np.testing.assert_allclose(found, expected, atol=2e-3)
-    for threshold, count in [(0.0, 2), (float(expected.mean()), 1), (1.0, 0)]:
-        assert len(classifier.predict(files[0], threshold=threshold)["label"][0]) == count
+    np.testing.assert_allclose(classifier.probabilities(files[0]), expected[None], atol=1e-5)
 
 
 def test_a_network_that_onnx_cannot_hold_leaves_the_old_file(data, exported, tmp_path):

@@ -154,7 +154,6 @@ _RESAMPLING = {"dynamic_img_size": True, "dynamic_img_pad": True}
 _ANY_SIZE: dict[str, dict[str, bool]] = {
     "vision_transformer": _RESAMPLING,
     "deit": _RESAMPLING,
-    "eva": _RESAMPLING,
     "swin_transformer": {"strict_img_size": False},
     "swin_transformer_v2": {"strict_img_size": False},
 }
