@@ -152,7 +152,7 @@ def _key(series: Series) -> str:
     )
 
 # %% ../../nbs/viz/chart.ipynb #843ca671
-_LEFT, _RIGHT, _TOP, _AXIS, _IMAGE_WIDTH = 52, 14, 8, 34, 840
+_LEFT, _RIGHT, _TOP, _AXIS, _IMAGE_WIDTH = 52, 14, 8, 36, 840
 _GRID = 'stroke="#888" stroke-opacity=".22"'
 
 
@@ -183,10 +183,10 @@ class Chart:
         for tick in self.x.ticks(8, whole=self.x.high > 2):
             parts.append(_rule(across := self.x.share(tick)[0], _GRID))
             if is_last:
-                place = f'x="{across:.2%}" y="100%" dy="15" text-anchor="middle"'
+                place = f'x="{across:.2%}" y="100%" dy="18" text-anchor="middle"'
                 parts.append(f"<text {place}>{number_text(tick, 6)}</text>")
         if is_last:
-            place = 'x="50%" y="100%" dy="30" text-anchor="middle"'
+            place = 'x="50%" y="100%" dy="32" text-anchor="middle"'
             parts.append(f"<text {place}>{text_html(self.xlabel)}</text>")
         parts.append('<line x2="100%" y1="100%" y2="100%" stroke="#888"/>')
         dotted = 'stroke="#888" stroke-dasharray="2 3"'

@@ -53,7 +53,8 @@ class ImageGrid:
             ).save(file, "PNG")
             text = text_html(caption).replace("\n", "<br>")
             if path:
-                text += f'<div style="font-size:11px;opacity:0.7">{text_html(path)}</div>'
+                look = f'title="{text_html(path)}" style="font-size:11px;opacity:0.7"'
+                text += f"<div {look}>{text_html(path).replace('/', '/<wbr>')}</div>"
             tiles.append(
                 f'<div style="display:inline-block;vertical-align:top;width:{width}px;'
                 "margin:0 6px 8px 0;font-size:12px;line-height:1.25;text-align:center;"

@@ -37,7 +37,7 @@ def matrix_html(counts: pd.DataFrame, *, buttons: bool = False, chosen: object =
     )
     labels = list(map(text_html, distinct_labels(names)))
     header = "".join(
-        _COLUMN_NAME.format("vertical-rl" if len(label) > 3 else "initial", label)
+        _COLUMN_NAME.format("initial" if label.isdigit() else "vertical-rl", label)
         for label in labels
     )
     rows = [f'<tr><th style="vertical-align:bottom">label ↓ &nbsp; predicted →</th>{header}</tr>']

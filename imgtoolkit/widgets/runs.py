@@ -6,6 +6,7 @@
 __all__ = ['RunBrowser']
 
 # %% ../../nbs/widgets/runs.ipynb #9632aa9f
+import os
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -56,7 +57,8 @@ def _table(
             text = f'<button data-key="sort:{text_html(name)}">{text}</button>'
         return f'<th style="padding:3px 6px">{text}</th>'
 
-    rows = [f"<tr><th></th>{''.join(map(heading, frame.columns))}<th></th></tr>"]
+    first, *others = map(heading, frame.columns)
+    rows = [f"<tr><th></th>{first}<th></th>{''.join(others)}</tr>"]
     for path, values in zip(frame.index, frame.itertuples(index=False), strict=True):
         key, name, is_chosen = text_html(path.as_uri()), text_html(values[0]), path in chosen
         box, opener = "✓" * is_chosen, ""
@@ -65,7 +67,7 @@ def _table(
             box = f'<input {state} data-key="choose:{key}" aria-label="Choose {name}">'
             look = 'class="itk-plain itk-once"'
             opener = f'<button {look} data-key="open:{key}" aria-label="Open {name}">Open</button>'
-        cells = [box, name, *map(_cell, values[1:]), opener]
+        cells = [box, name, opener, *map(_cell, values[1:])]
         rows.append("<tr>" + "".join(map(_TABLE_CELL.format, cells)) + "</tr>")
     return as_text_block(f'<table style="font-size:12px">{"".join(rows)}</table>')
 
@@ -87,7 +89,9 @@ def _overlay(table: RunTable, runs: list[Run]) -> Chart:
         "from zero",
     )
     end = max((track.steps["epoch"].max() for track in tracks if len(track.steps)), default=1)
-    return Chart([*result_panes(tracks, metrics[:2]), rates], Scale(0, float(end)), "epoch")
+    return Chart(
+        [*result_panes(tracks, metrics[:2], points=50), rates], Scale(0, float(end)), "epoch"
+    )
 
 
 def _differences(table: RunTable, runs: list[Run]) -> str:
@@ -108,7 +112,8 @@ class RunBrowser(Panel):
         self.table: RunTable | None = None
         self.root = None if root is None else Path(root).expanduser().absolute()
         self.folder = text_field("Folder", "a folder of runs, then Enter", 380)
-        self.folder.value = str(self.root or "")
+        is_near = self.root and self.root.is_relative_to(Path.cwd())
+        self.folder.value = os.path.relpath(self.root or "") if is_near else str(self.root or "")
         self.back_button, self.next_button = page_buttons(self.acting, self._turn_page)
         self.listing, self.curves, self.settings = View(self.acting(self._clicked)), View(), View()
         self.note, self.below = w.HTML(), w.VBox()

@@ -33,12 +33,14 @@ class Track:
     epochs: pd.DataFrame
     style: Literal["line", "faint"] = "line"
 
-    def by_step(self, column: str, *, named: bool = False, average: bool = True) -> Series:
-        """A column of the steps, in a few hundred points: averages, or else samples."""
+    def by_step(
+        self, column: str, *, named: bool = False, average: bool = True, points: int = _MOST_POINTS
+    ) -> Series:
+        """A column of the steps, in at most so many `points`: averages, or else samples."""
         x = self.steps["epoch"].to_numpy()
         y = self.steps[column].to_numpy() if column in self.steps else x * np.nan
         x, y = x[~np.isnan(y)], y[~np.isnan(y)]
-        starts = np.arange(0, len(x), -(-len(x) // _MOST_POINTS) or 1)
+        starts = np.arange(0, len(x), -(-len(x) // points) or 1)
         if average and len(x):
             sizes = np.diff(starts, append=len(x))
             x, y = (np.add.reduceat(values, starts) / sizes for values in (x, y))
@@ -107,10 +109,14 @@ def tracks_of(run: RunRecord, relatives: Mapping[str, RunRecord] = {}) -> list[T
 
 # %% ../../nbs/widgets/timeline.ipynb #90f01a8d
 def result_panes(
-    tracks: Sequence[Track], metrics: Sequence[str], logged: Sequence[str] = ()
+    tracks: Sequence[Track],
+    metrics: Sequence[str],
+    logged: Sequence[str] = (),
+    *,
+    points: int = 150,
 ) -> list[Pane]:
-    """The loss, each of `metrics`, and each logged value."""
-    losses = [track.by_step("loss", named=True) for track in tracks]
+    """The loss, averaged to so many `points`, each of `metrics`, and each logged value."""
+    losses = [track.by_step("loss", named=True, points=points) for track in tracks]
     valid = [track.by_epoch("valid_loss") for track in tracks]
     if any(np.size(series.x) for series in valid):
         valid.append(Series("validation", [], [], "#888888", "marked"))
