@@ -20,6 +20,7 @@ from sklearn.metrics import confusion_matrix
 from torch import nn
 
 import imgtoolkit as itk
+from imgtoolkit.analysis.saliency import explain
 from imgtoolkit.widgets.base import POLLER
 from imgtoolkit.widgets.shapes import KINDS, Shape, read_shape
 
@@ -410,6 +411,25 @@ def test_mistakes_show_the_right_files(photos):
     ]
     assert set(view.rows["path"]) == set(paths) and view.rows["loss"].is_monotonic_decreasing
     assert all(path.rpartition("/")[2] in view.pictures.html for path in paths)
+
+
+def test_mistakes_lay_saliency_over_their_page(photos):
+    learn = itk.Learner(tiny_cnn(), itk.ImageData.from_folder(photos, size=16))
+    view = itk.mistakes(learn)
+    plain, grid, rows = view.pictures.html, view.result.pictures(), view.rows.head(16)
+    view.saliency.value = True
+    grid.images = list(explain(learn, list(rows["path"]), label=list(rows["predicted"])).overlays)
+    assert view.pictures.html == grid.html() != plain
+    view.saliency.value = False
+    assert view.pictures.html == plain
+
+    loader = torch.utils.data.DataLoader([(torch.rand(3, 16, 16), i % 3) for i in range(5)], 2)
+    flat = nn.Sequential(nn.Flatten(), nn.Linear(768, 3))
+    for model, fails in [(tiny_cnn(), False), (flat, True)]:
+        view = itk.mistakes(itk.Learner(model, (loader, loader)))
+        view.saliency.value = True
+        assert ("ValueError" in view.pictures.html) == fails and not view.message.value
+        assert view.pictures.html.count("<img") == 5
 
 
 def test_mistakes_with_a_thousand_classes_or_several_labels():

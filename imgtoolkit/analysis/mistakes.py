@@ -103,12 +103,23 @@ class Mistakes:
         ends = [Path(min(paths)).parents, Path(max(paths)).parents]
         return next((f"{folder}{os.sep}" for folder in ends[0] if folder in ends[1]), "")
 
+    def _input(self, row: int) -> Any:
+        with preserve_rng():
+            sample = cast(Any, self.dataset)[row]
+        return sample[0] if isinstance(sample, tuple | list) else None
+
+    def images(self, rows: pd.DataFrame) -> list[str] | torch.Tensor:
+        """Some rows of `frame` as `explain` takes them: their files, or else a batch."""
+        if self.predictions.paths:
+            return list(rows["path"])
+        if self.dataset is None:
+            raise ValueError("This loader's images cannot be read again. Pass a batch to explain.")
+        return torch.stack([self._input(row) for row in rows.index])
+
     def thumbnail(self, row: int) -> Pixels | None:
         """A small copy of the image with this index in `frame`, if it can be had."""
         if self.dataset is not None:
-            with preserve_rng():
-                sample = self.dataset[row]
-            return tensor_pixels(sample[0]) if isinstance(sample, tuple | list) else None
+            return tensor_pixels(self._input(row))
         loader, paths = self.predictions.loader, self.predictions.paths
         return loader.thumbnail(self._rows[paths[row]]) if loader and paths else None
 

@@ -14,11 +14,19 @@ import pandas as pd
 import traitlets
 
 from ..analysis.mistakes import Mistakes
+from ..analysis.saliency import explain
 from ..train.learner import Learner
 from ..viz.matrix import matrix_html
 from .controls import dropdown, page_buttons, row, show
 from .jobs import Job, LearnerPanel, any_busy, is_busy, is_unloaded, take_over
-from .notices import WAITING, count_of, heading_html, note_html, warning_html
+from imgtoolkit.widgets.notices import (
+    WAITING,
+    count_of,
+    error_html,
+    heading_html,
+    note_html,
+    warning_html,
+)
 from .status import epoch_text, model_state
 from .view import Message, View
 
@@ -52,16 +60,19 @@ class MistakesView(LearnerPanel):
         self.job = Job(self, "mistakes", "Look at mistakes", self._look)
         self.pairs = dropdown("Most confused", [], 380)
         self.back_button, self.next_button = page_buttons(self.acting, self._turn_page)
+        self.saliency = w.Checkbox(description="Show what counted", indent=False)
+        self.saliency.tooltip = "Lay the evidence for the model's answer over each image"
         self.note, self.title = w.HTML(), w.HTML()
         self.matrix, self.pictures = View(self.acting(self._clicked)), View()
         self._listed: Mistakes | None = None
         self._shown: object = None
         self._counts, self._pager = (
             pd.DataFrame(),
-            row(self.back_button, self.next_button, self.title),
+            row(self.back_button, self.next_button, self.saliency, self.title),
         )
         self.bind(self.pairs, lambda pair: self._turn(pair or None, 0))
         self.bind_trait("cell", lambda cell: self._turn(cell, 0))
+        self.bind(self.saliency, lambda _: None)
         self.bind_trait("page", lambda _: None)
         show(self.job.stop_button, False)
         top = row(self.job.start_button, self.job.stop_button, self.pairs)
@@ -153,13 +164,29 @@ class MistakesView(LearnerPanel):
         title = "Labelled {}, predicted {}".format(*self.cell) if self.cell else "Highest loss"
         among = f"{first + 1}–{last} of {count:,}" if count > _PAGE else count_of(count, "image")
         self.title.value = heading_html(f"{title}: {among}")
-        if self._shown == (self.cell, first):
+        if self._shown == (page := (self.cell, first, self.saliency.value)):
             return
-        if result.dataset is not None and any_busy():  # its transforms may draw random numbers
+        # A dataset's transforms may draw random numbers, which a fit on another thread would miss.
+        if result.dataset is not None and any_busy():
             self._shown, self.pictures.html = None, note_html(WAITING)
         else:
-            self._shown = self.cell, first
-            self.pictures.html = result.pictures(self.cell, _PAGE, start=first).html()
+            self._shown = page
+            self.pictures.html = self._page_html(result, first)
+
+    def _page_html(self, result: Mistakes, first: int) -> str:
+        grid = result.pictures(self.cell, _PAGE, start=first)
+        if not (self.saliency.value and grid.images):
+            return grid.html()
+        if any_busy() or not self.is_current:
+            self._shown = None
+            return note_html("What counted needs the same model, and no job running.") + grid.html()
+        rows = self.rows.iloc[first : first + _PAGE]
+        labels = None if result.multi_label else list(rows["predicted"])
+        try:
+            grid.images = list(explain(self.learn, result.images(rows), label=labels).overlays)
+        except ValueError as error:  # such as a model with no places to point at
+            return error_html(error) + grid.html()
+        return grid.html()
 
     def _list(self, result: Mistakes) -> None:
         self._listed, self._shown, self._counts = result, None, result.confusion(_MATRIX_CLASSES)
