@@ -303,3 +303,10 @@ def test_the_separator_inside_labels_is_not_the_tables(root, header, sep, joiner
     frame = pd.DataFrame({"file": FILES, "tags": map(joiner.join, tags)})
     frame.to_csv(file := root / "joined.csv", sep=sep, header=header, index=False)
     assert quietly(from_csv, file, label_sep=joiner).frame["label"].tolist() == tags
+
+
+def test_odd_names_and_labels_stay_as_written(tmp_path):
+    files = [f"scan.jpg copy {i}.jpg" for i in range(N)]
+    frame = pd.DataFrame({"file": files, "label": ["[old]", "[new]"] * 6})
+    frame.to_csv(file := write(tmp_path, *files) / "labels.csv", index=False)
+    assert quietly(from_csv, file).frame["label"].tolist() == frame["label"].tolist()

@@ -108,9 +108,10 @@ def _as_list(cell: str) -> list[str] | None:
 def _items(cells: Collection[str], label_sep: str | None) -> tuple[dict[str, list[str]], bool]:
     """Each distinct cell's items, and whether the cells are lists."""
     saved = {cell: _as_list(cell) for cell in cells if cell}
+    bracketed_words = all(re.fullmatch(r"\[[^\W\d][^,]*\]", cell) for cell in saved)
     if any(LIST_MARK in cell for cell in cells):
         label_sep = LIST_MARK
-    elif saved and None not in saved.values():
+    elif not bracketed_words and None not in saved.values():
         return {cell: [item.strip() for item in saved.get(cell) or []] for cell in cells}, True
     if not label_sep:
         return {cell: [cell] for cell in cells}, label_sep is not None

@@ -107,7 +107,7 @@ def table_from_frame(frame: pd.DataFrame, source: str = "The DataFrame") -> Tabl
 # %% ../../../nbs/data/sources/spreadsheets.ipynb #fd4b581e
 _SUFFIX = "|".join(map(re.escape, sorted(IMAGE_SUFFIXES)))
 _PATH_THEN_LABEL = re.compile(rf"(.+?(?:{_SUFFIX}))\s+(.*)|(\S+)\s+(.*)", re.IGNORECASE)
-_SPACE_FIRST = re.compile(rf"[^\t;,|]+(?:{_SUFFIX}) +[^\s;,|]", re.IGNORECASE)
+_SPACE_FIRST = re.compile(rf"[^\t;,|]+(?:{_SUFFIX}) +(?!.*(?:{_SUFFIX}))[^\s;,|]", re.IGNORECASE)
 
 
 def _delimited_rows(text: str, separator: str, path: StrPath) -> Iterator[Row]:
@@ -150,7 +150,11 @@ def _separator(text: str) -> str | None:
     lines = [line for line in text[:100_000].split("\n") if line.strip()][:100]
     sample = "\n".join(lines)
     dialects = [SimpleDialect(mark, '"', "") for mark in "\t;,|" if mark in sample]
-    if not dialects or 2 * sum(bool(_SPACE_FIRST.match(line)) for line in lines) > len(lines):
+    spaced = [i for i, line in enumerate(lines) if _SPACE_FIRST.match(line)]
+    headed = lines[spaced[0] - 1 : -1] if spaced and spaced[0] else [""]
+    if 2 * len(spaced) > len(lines):  # "path label", unless a header shares their separator
+        dialects = [d for d in dialects if all(d.delimiter in line for line in headed)]
+    if not dialects:
         return None
     scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
 
@@ -189,11 +193,12 @@ def _with_header(
     )
     if first is None:
         first = 0 if is_image(start[0].cells[0]) else 50
+    known = [len({*map(column_key, row.cells)} & {*names}) for row in start[:first]]
     # pandas and R leave the column of row numbers without a name.
     widths = [count + (not row.cells[0]) for count, row in zip(filled, start[:first], strict=False)]
-    candidates = [i for i, count in enumerate(widths) if count >= usual and filled[i] > 1]
-    if candidates:
-        at = max(candidates, key=lambda i: len({column_key(c) for c in start[i].cells} & {*names}))
+    wide = [i for i, width in enumerate(widths) if width >= usual and filled[i] > 1]
+    if candidates := [i for i, count in enumerate(known) if count > 1 or i in wide]:
+        at = max(candidates, key=known.__getitem__)
         header = start[at].cells
         table.header = list(header)
         return _filled(table, (row for row in chain(start[at + 1 :], rows) if row.cells != header))

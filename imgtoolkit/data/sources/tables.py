@@ -206,14 +206,9 @@ def _list_table(
     headless = [0] if table.header[0] == "0" else []
     with_files = holding(table, has_image_suffix)
     guesses = [with_files, by_name, headless]
-    if given.path_column is None and not any(guesses):
-        guesses = [
-            [
-                i
-                for i in holding(table, finder.knows)
-                if table.header[i] and _are_distinct(table.columns[i])
-            ]
-        ]
+    if given.path_column is None and not (with_files or headless or len(by_name) == 1):
+        found = [i for i in holding(table, finder.knows) if table.header[i] and i not in taken]
+        guesses = [[i for i in found if _are_distinct(table.columns[i])], by_name]
     path = choose_column(table, "path_column", given.path_column, *guesses)
     table = _find_files(table, path, finder, listing)
     nameless = [i for i, name in enumerate(table.header) if re.fullmatch(r"(Unnamed: 0.*)?", name)]
