@@ -1,4 +1,4 @@
-"""Time and memory to open, reopen and cache folders of many images, each in a new process."""
+"""CPU time and memory to open, reopen and cache folders of many images, each in a new process."""
 
 import argparse
 import os
@@ -22,13 +22,13 @@ def measure(folder, epochs):
         return f"{(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024:,.0f} MB"
 
     warnings.simplefilter("ignore")
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    data = ImageData.from_folder(folder, size=32, batch_size=256, device="cpu")
-    print(f"opened in {time.perf_counter() - start:.2f} s, {added()} more at the peak", end="")
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+    data = ImageData.from_folder(folder, size=32, batch_size=256, threads=1, device="cpu")
+    print(f"opened in {time.process_time() - start:.2f} CPU s, {added()} more at the peak", end="")
     for _ in range(epochs):
-        start = time.perf_counter()
+        start = time.process_time()
         sum(1 for loader in (data.train, data.valid) for _ in loader)
-        print(f"; epoch in {time.perf_counter() - start:.1f} s", end="")
+        print(f"; epoch in {time.process_time() - start:.1f} CPU s", end="")
     print(flush=True)
 
 

@@ -399,6 +399,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'imgtoolkit/data/images/colors.py'),
                                                'imgtoolkit.data.images.colors._conversion': ( 'data/images/colors.html#_conversion',
                                                                                               'imgtoolkit/data/images/colors.py'),
+                                               'imgtoolkit.data.images.colors._in_mode': ( 'data/images/colors.html#_in_mode',
+                                                                                           'imgtoolkit/data/images/colors.py'),
                                                'imgtoolkit.data.images.colors._raw_mode': ( 'data/images/colors.html#_raw_mode',
                                                                                             'imgtoolkit/data/images/colors.py'),
                                                'imgtoolkit.data.images.colors.deep_values': ( 'data/images/colors.html#deep_values',

@@ -87,6 +87,10 @@ def scaled(values: NDArray[np.float32], value_range: ValueRange) -> Image.Image:
     return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
 
 
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)  # `convert` always copies
+
+
 def to_srgb(image: Image.Image, colors: Colors) -> Image.Image:
     """A file's image in 8-bit sRGB, with transparency on white."""
     conversion = profile_conversion(image) if colors.profiles else None
@@ -94,16 +98,16 @@ def to_srgb(image: Image.Image, colors: Colors) -> Image.Image:
     image.load()
     clear = image.has_transparency_data and not is_deep_grey(image)
     if values is None and not conversion and not clear:
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return _in_mode(image, "RGB")
     opaque = image.convert("RGBA") if clear else image
     alpha = opaque.getchannel("A") if clear else None
     if values is not None:
         white = 65535 if image.mode != "F" else 1 if np.nan_to_num(values).max() <= 1 else 255
         opaque = scaled(values, colors.value_range or (0, white))
     if conversion:
-        opaque = conversion.apply(opaque.convert(conversion.input_mode))
+        opaque = conversion.apply(_in_mode(opaque, conversion.input_mode))
     if alpha is not None:
         opaque = opaque.convert("RGBA")
         opaque.putalpha(alpha)
         opaque = Image.alpha_composite(Image.new("RGBA", image.size, "white"), opaque)
-    return opaque.convert("RGB")
+    return _in_mode(opaque, "RGB")

@@ -160,9 +160,11 @@ def _orientation(image: Image.Image) -> int:
 def _as_seen(image: Image.Image, colors: Colors) -> Image.Image:
     seen = to_srgb(image, colors)
     if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+        if seen is not image:
+            image.close()  # frees its pixels before a third copy is made
         seen = seen.transpose(turn)
     if seen is not image:
-        image.close()  # frees its pixels now
+        image.close()
     return seen
 
 

@@ -153,7 +153,7 @@ def _separator(text: str) -> str | None:
     spaced = [i for i, line in enumerate(lines) if _SPACE_FIRST.match(line)]
     headed = lines[spaced[0] - 1 : -1] if spaced and spaced[0] else [""]
     if 2 * len(spaced) > len(lines):  # "path label", unless a header shares their separator
-        dialects = [d for d in dialects if all(d.delimiter in line for line in headed)]
+        dialects = [d for d in dialects if all(str(d.delimiter) in line for line in headed)]
     if not dialects:
         return None
     scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
