@@ -66,5 +66,6 @@ def flatten(
         }
         aliases[step.name] = _follow(wiring_of(inner).output, lifted)
         graft(flat, node.target, _as_holder(inner))
+    aliases |= {name: _follow(source, aliases) for name, source in wiring.left_out}
     wire(flat, Wiring(nodes, wiring.inputs, _follow(wiring.output, aliases)))
     return flat, aliases

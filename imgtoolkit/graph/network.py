@@ -19,11 +19,13 @@ from .capture.convert import capture, required_call
 from .capture.trace import Untraceable
 from .copies import check_model, shallow_copy, unwrap
 from .define import Outputs, as_module, define, tree_key
-from .dicts import as_dict
-from .edit import Replacement, Selector
-from .executor import Wired, is_open, locate, node_paths
+from .dicts import Boxed, as_dict, boxed
+from .edit import Replacement
+from .executor import Wired, blank, is_open, locate, node_paths
 from .flatten import flatten
 from .layers import Add, kind_of
+from .select import Selector, select
+from .shapes import ShapeCheck, example_of, remember
 from .structure import Argument, Wiring, unique_name
 from ..viz.dot import DEFAULT_WIDTH
 
@@ -37,7 +39,7 @@ class Network(Wired):
     Args:
         graph: the nodes, by name. A node is a module, a callable, a nested dict or None. An input
             is a name, a path such as `block/conv`, an argument's position, or -1 for the previous
-            node, which is the default.
+            node, which is the default. A node that is None passes its input on.
         cache_activations: keep every node's output of the last pass in `.cache`.
         outputs: the path of the result, or a list or dict of paths. By default, the last node.
 
@@ -89,22 +91,43 @@ class Network(Wired):
         return explode(self, max_levels)
 
     def select(self, which: Selector) -> dict[str, nn.Module]:
-        """The modules, by path, that match a path pattern, a type, or any of a list of them."""
-        return {site.path: site.module for site in edit.select(self, which)}
+        """The modules, by path, that match a path pattern, a type, a diagram's label, or a list."""
+        return {site.path: site.module for site in select(self, which)}
 
-    def replace(self, which: Selector, new: Replacement) -> "Network":
-        """A copy with `new` in place of each match: a module, a class, or a function of the old."""
-        return edit.replace(self, which, new)
+    def replace(
+        self, which: Selector, new: Replacement, *, example: Any = None, check: bool = True
+    ) -> "Network":
+        """A copy with `new` in place of each match.
+
+        Args:
+            which: as for `select`. The class of an activation, pool or dropout also matches calls
+                of its function, such as `F.relu`.
+            new: a module, a class, or a function of the old module. If the function has arguments
+                called `path` or `shapes`, it is given those: `shapes.input` and `shapes.output`.
+            example: one sample's shape, or a batch. The copy remembers it for its own edits.
+            check: run the copy, and fail if the edit broke a layer. With no example, only warn.
+
+        Example:
+            >>> net = itk.to_network(itk.xresnet18(), example=(3, 32, 32))
+            >>> net = net.replace(nn.BatchNorm2d, lambda shapes: nn.GroupNorm(8, shapes.input[0]))
+        """
+        return edit.replace(self, which, new, ShapeCheck(self, example, check))
 
     def insert_after(
-        self, which: Selector, new: Replacement, *, name: str | None = None
+        self,
+        which: Selector,
+        new: Replacement,
+        *,
+        name: str | None = None,
+        example: Any = None,
+        check: bool = True,
     ) -> "Network":
-        """A copy in which each match's output first passes through `new`."""
-        return edit.insert_after(self, which, new, name)
+        """A copy in which each match's output first passes through `new`. See `replace`."""
+        return edit.insert_after(self, which, new, name, ShapeCheck(self, example, check))
 
-    def remove(self, which: Selector) -> "Network":
-        """A copy in which each match's input goes straight to its users."""
-        return edit.remove(self, which)
+    def remove(self, which: Selector, *, example: Any = None, check: bool = True) -> "Network":
+        """A copy in which each match's input goes straight to its users. See `replace`."""
+        return edit.remove(self, which, ShapeCheck(self, example, check))
 
     def freeze(self, which: Selector = "*") -> "Network":
         """A copy in which the parameters of each match take no gradient."""
@@ -179,7 +202,7 @@ class Opaque(Network):
         return f"kept whole: {self._reason}"
 
 
-def to_network(module: nn.Module, max_levels: int = -1) -> Network:
+def to_network(module: nn.Module, max_levels: int = -1, *, example: Any = None) -> Network:
     """`module` as a `Network` that shares its layers and weights, under the same names.
 
     Its children become nested networks. One that cannot be captured faithfully
@@ -188,6 +211,7 @@ def to_network(module: nn.Module, max_levels: int = -1) -> Network:
     Args:
         module: any model. It is not changed.
         max_levels: how many levels of children to open; -1 for all.
+        example: one sample's shape, or a batch. Edits are checked on it, and diagrams show shapes.
 
     Example:
         >>> net = itk.to_network(itk.xresnet18(c_out=10))
@@ -195,11 +219,14 @@ def to_network(module: nn.Module, max_levels: int = -1) -> Network:
     """
     check_model(module)
     check_number("max_levels", max_levels, -1, whole=True)
-    module = unwrap(module)
+    example = example_of(module) if example is None else example
     try:
-        return capture(module, Network, max_levels)
+        network = capture(unwrap(module), Network, max_levels)
     except Untraceable as reason:
-        return Opaque(module, str(reason))
+        network = Opaque(unwrap(module), str(reason))
+    if example is not None:
+        remember(network, example)
+    return network
 
 # %% ../../nbs/graph/network.ipynb #9f6a08bb
 @overload
@@ -210,7 +237,7 @@ def explode(graph: Any, max_levels: int = -1) -> Any:
     """A module as a flat `Network`, or a nested dict as a flat one, with `a/b/c` names.
 
     Args:
-        graph: a module, or a dict as `Network` takes it.
+        graph: a module, or a dict as `Network` takes it. Its nodes may also be plain values.
         max_levels: how many levels of nesting to undo; -1 for all.
 
     Example:
@@ -218,9 +245,19 @@ def explode(graph: Any, max_levels: int = -1) -> Any:
         ['head/flat', 'head/fc']
     """
     if isinstance(graph, Mapping):
-        return explode(Network(graph), max_levels).graph
+        nodes, has_plain = boxed(graph)
+        if not has_plain:
+            return explode(Network(graph), max_levels).graph
+        define(network := blank(Network), nodes, Network, plain=True)
+        return _unboxed(explode(network, max_levels))
     network = to_network(graph, max_levels)
     return flatten(network, max_levels)[0] if is_open(network) else network
+
+
+def _unboxed(node: Any) -> Any:
+    if isinstance(node, Network) and any(isinstance(part, Boxed) for part in node.modules()):
+        return {name: (_unboxed(part), inputs) for name, (part, inputs) in node.graph.items()}
+    return node.value if isinstance(node, Boxed) else node
 
 # %% ../../nbs/graph/network.ipynb #472b3d9a
 def sequential(layers: Iterable[Any] | Mapping[str, Any]) -> nn.Sequential:

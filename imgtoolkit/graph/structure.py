@@ -55,16 +55,21 @@ class Node:
 
 @dataclass(frozen=True)
 class Wiring:
-    """Nodes by name, the arguments that the network takes, and the value that it returns."""
+    """Nodes by name, the arguments that the network takes, and the value that it returns.
+
+    `left_out` pairs the name of each node that was None with the value that it passes on.
+    """
 
     nodes: Mapping[str, Node]
     inputs: tuple[int | str, ...]
     output: Source
+    left_out: tuple[tuple[str, Source], ...] = ()
 
     def rewired(self, change: Callable[[Source], Source]) -> "Wiring":
         """This wiring with `change` applied to each source and to the output."""
         nodes = {name: node.rewired(change) for name, node in self.nodes.items()}
-        return Wiring(nodes, self.inputs, change(self.output))
+        left_out = tuple((name, change(source)) for name, source in self.left_out)
+        return Wiring(nodes, self.inputs, change(self.output), left_out)
 
 # %% ../../nbs/graph/structure.ipynb #0f225835
 def split_path(path: str, names: Collection[str]) -> tuple[str, str | None] | None:
