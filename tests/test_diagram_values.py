@@ -80,6 +80,8 @@ def test_values_with_no_range(values, scale):
 def test_whatever_trains_a_model_can_be_drawn():
     learn = SimpleNamespace(
         model=nn.Sequential(nn.Linear(3, 2)),
+        precision="fp32",
+        channels_last=None,
         example=lambda n: torch.ones(n, 3),
         layer_values=lambda name: LayerValues({"0": len(name)}, name),
     )

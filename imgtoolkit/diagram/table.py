@@ -33,10 +33,13 @@ def layer_table(outline: Outline) -> pd.DataFrame:
         for side, shapes in {"input": layer.inputs, "output": layer.outputs}.items():
             row[side] = shapes[0] if len(shapes) == 1 else tuple(shapes) or None
         row["flops"] = layer.flops if outline.measured else None
+        row |= {"forward_ms": layer.time.forward, "backward_ms": layer.time.backward}
         rows.append(row | {"frozen": layer.frozen, "shared": layer.shared, **layer.stats})
     for weight in left:
         row = _row(weight.name.replace(".", outline.separator), "Parameter", "unused", [weight])
         row["flops"] = 0 if outline.measured else None
+        row |= {"forward_ms": 0.0, "backward_ms": 0.0}
         rows.append(row | {"frozen": not weight.trainable, "shared": False})
     columns = ["path", "type", "family", "input", "output", "params", "trainable", "flops"]
-    return pd.DataFrame(rows, columns=[*columns, "frozen", "shared", *outline.root.stats])
+    times = ["forward_ms", "backward_ms"] * bool(outline.timed_on)
+    return pd.DataFrame(rows, columns=[*columns, "frozen", "shared", *times, *outline.root.stats])

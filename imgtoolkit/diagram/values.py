@@ -152,14 +152,15 @@ class Shading:
 
     def __init__(self, values: LayerValues, homes: Homes) -> None:
         self.values, self.bands = values, Bands(values)
-        self._names: dict[Layer, list[str]] = {}
+        self._names: dict[str, list[str]] = {}
         for name in values.values:
             for layer in homes[name]:
-                self._names.setdefault(layer, []).append(name)
+                self._names.setdefault(layer.path, []).append(name)
 
     def reading(self, layers: Iterable[Layer]) -> tuple[str, float] | None:
         """The name of the worst value at `layers`, and that value or, for a share, the sum."""
-        found = {n: self.values.values[n] for layer in layers for n in self._names.get(layer, ())}
+        names = (name for layer in layers for name in self._names.get(layer.path, ()))
+        found = {name: self.values.values[name] for name in names}
         if not found:
             return None
         worst = max(found, key=lambda name: self.bands.badness(found[name]))

@@ -268,7 +268,7 @@ def _fill(network: Wired, scope: _Scope, cls: type[Wired], outputs: Outputs, dep
 
 def _past_left_out(source: Source, wiring: Wiring, network: nn.Module) -> Source:
     """What `source` stands for, if it names a left-out node at any depth."""
-    left_out, seen = dict(wiring.left_out), []
+    left_out, seen = dict(wiring.left_out), list[str]()
     while isinstance(source, str):
         if source in seen:
             raise ValueError(f"The left-out nodes {seen} form a cycle. Change one of their inputs.")

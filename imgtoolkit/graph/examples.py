@@ -48,6 +48,10 @@ def as_batches(example: Any) -> tuple[Any, ...]:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
+    if type(value) in (tuple, list):  # by far the commonest, and the general way is slow
+        return [tensor for item in value for tensor in tensors_in(item)]
+    if value is None or type(value) in (bool, int, float, torch.Size):
+        return []
     found = []
     for leaf in tree_leaves(value):
         # Libraries often return their results in a dataclass or a dict of their own kind.

@@ -27,10 +27,10 @@ from .layers import Add, kind_of
 from .select import Selector, select
 from .shapes import ShapeCheck, example_of, remember
 from .structure import Argument, Wiring, unique_name
-from ..viz.dot import DEFAULT_WIDTH
+from ..viz.dot import DEFAULT_WIDTH, Size
 
 if TYPE_CHECKING:
-    from imgtoolkit.diagram.diagram import Diagram
+    from imgtoolkit.diagram.diagram import Diagram, LayerValues
 
 # %% ../../nbs/graph/network.ipynb #c7dcdbd0
 class Network(Wired):
@@ -147,13 +147,30 @@ class Network(Wired):
         *,
         depth: int | None = None,
         direction: str = "LR",
-        color_by: str = "type",
+        color_by: "str | LayerValues | Mapping[str, float]" = "type",
         width: int = DEFAULT_WIDTH,
+        style: str = "notebook",
+        hide: Selector = (),
+        rename: Mapping[Any, str] | None = None,
+        size: Size = None,
+        precision: str | None = None,
     ) -> "Diagram":
         """This network's diagram. The arguments are those of `draw`."""
         from imgtoolkit.diagram.diagram import draw
 
-        return draw(self, example, depth=depth, direction=direction, color_by=color_by, width=width)
+        return draw(
+            self,
+            example,
+            depth=depth,
+            direction=direction,
+            color_by=color_by,
+            width=width,
+            style=style,
+            hide=hide,
+            rename=rename,
+            size=size,
+            precision=precision,
+        )
 
     def _repr_html_(self) -> str | None:
         return None if self._plan is None else self.draw().notebook_html()

@@ -81,6 +81,7 @@ class Box:
     spare_lines: int = 0
     least_width: int = 26
     holds: tuple[str, ...] = ()
+    bold_line: int | None = None
 
     @property
     def size(self) -> tuple[float, float]:
@@ -94,10 +95,15 @@ class Box:
 
 @dataclass
 class Flowchart:
-    """Boxes, and arrows between their indices."""
+    """Boxes, and arrows between their indices.
+
+    A row may `wrap` "anywhere", or only "between" skip connections. A chart that is a "u" is like
+    the latter, but is laid out as a U if its skip connections nest.
+    """
 
     boxes: list[Box] = field(default_factory=list)
     edges: list[tuple[int, int]] = field(default_factory=list)
+    wrap: str = "anywhere"
 
 # %% ../../nbs/viz/flowchart.ipynb #87398b9d
 MAX_NODES, MAX_EDGES, MAX_SPAN, MAX_CLUSTER_DEPTH = 400, 600, 3000, 12

@@ -14,6 +14,7 @@ import pydot
 
 from .flowchart import Box, Flowchart, add_chart, text_width
 from .scene import Placed, Point, Scene, run_graphviz
+from .u_layout import lay_out_u
 
 # %% ../../nbs/viz/layout.ipynb #2ddd893f
 _GAP = 13
@@ -75,19 +76,22 @@ def _choose_rows(chart: Flowchart, shapes: list[Placed], width: float) -> list[i
             min(left[at], shape.x - margin),
             max(right[at], shape.x + shape.width + margin),
         )
-    best: list[tuple[float, list[int]]] = [(0, [])]
+    best: dict[int, tuple[float, list[int]]] = {0: (0, [])}
     for end in range(1, len(columns) + 1):
-        cut = len({a for a, b in chart.edges if column[a] < end <= column[b]})
+        cut = {a for a, b in chart.edges if column[a] < end <= column[b]}
+        is_clean = len(cut) == 1 and column[min(cut)] == end - 1 > 0
+        if chart.wrap != "anywhere" and cut and not is_clean:
+            continue
         options: list[tuple[float, list[int]]] = []
-        for start in range(end - 1, -1, -1):
+        for start in reversed(best):
             connectors = (18 + _GAP) * ((start > 0) + (end < len(columns)))
             spare = 1 - (right[end - 1] - left[start] + connectors) / width
             if spare < 0 and options:
                 break
             ragged = spare**2 * (1 if end < len(columns) else 0.3)
-            options.append((best[start][0] + 3 + cut + ragged, [*best[start][1], start]))
-        best.append(min(options))
-    return [bisect_right(best[-1][1], at) - 1 for at in column]
+            options.append((best[start][0] + 3 + len(cut) + ragged, [*best[start][1], start]))
+        best[end] = min(options)
+    return [bisect_right(best[len(columns)][1], at) - 1 for at in column]
 
 # %% ../../nbs/viz/layout.ipynb #1d93a0ca
 def _split(chart: Flowchart, rows: list[int]) -> list[Flowchart]:
@@ -126,15 +130,18 @@ def lay_out(chart: Flowchart, direction: str, width: float) -> Scene:
     """Place `chart` top-down (`TB`), or left to right (`LR`) in rows of at most `width` pixels."""
     if not chart.boxes:
         return Scene()
+    if chart.wrap == "u" and direction == "LR" and (u := lay_out_u(chart)):
+        return u
     whole = _place(chart, direction)
     if direction == "TB" or whole.width <= width:
         return whole
     # A row laid out alone can come out wider than it was in the whole.
+    tried: list[Scene] = []
     for room in (1, 0.93, 0.85, 0.7, 0.5):
         rows = _choose_rows(chart, whole.shapes[-len(chart.boxes) :], width * room)
-        scene = Scene()
+        tried.append(scene := Scene())
         for part in _split(chart, rows):
             scene.append(_place(part, direction), gap=10)
         if scene.width <= width:
             break
-    return scene
+    return min(tried, key=lambda scene: scene.width)
