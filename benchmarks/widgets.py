@@ -52,7 +52,10 @@ WATCH_FRAMES = """() => {
 
 
 def report(title, times):
-    median, high = statistics.median(times), statistics.quantiles(times, n=20)[-1]
+    median, high = (
+        statistics.median(times),
+        statistics.quantiles(times, n=20, method="inclusive")[-1],
+    )
     print(f"{title}: median {median:.0f} ms, 95% under {high:.0f} ms, of {len(times)}", flush=True)
 
 

@@ -87,6 +87,8 @@ def work_through(lab, folder):
     lab.value("setattr(pause, 'at', None)")
     wait(lab)
     lab.value("bench.plotter.overlay(itk.one_cycle(0.06), 'one cycle') or True")
+    lab.tab("Mistakes")
+    lab.field("Show what counted").check()
     lab.tab("Runs")
     for name in ("adamw", "ranger", "sgd"):
         lab.page.get_by_role("checkbox", name=f"Choose {name}").click()
