@@ -1,5 +1,8 @@
 # The public names. Each is kept in every later release, and loaded when it is first used.
+from .analysis.audit import Audit as Audit
 from .analysis.mistakes import Mistakes as Mistakes
+from .analysis.saliency import Saliency as Saliency
+from .analysis.saliency import explain as explain
 from .core.formats import CheckpointError as CheckpointError
 from .core.params import group_by_key as group_by_key
 from .core.params import params_with_parents as params_with_parents
@@ -28,14 +31,17 @@ from .data.loading.samplers import MultiScale as MultiScale
 from .data.loading.samplers import MultiScaleSampler as MultiScaleSampler
 from .data.loading.samplers import make_divisible as make_divisible
 from .deploy.classifier import Classifier as Classifier
+from .deploy.classifier import Evaluation as Evaluation
 from .deploy.classifier import load_classifier as load_classifier
 from .diagram.diagram import Diagram as Diagram
 from .diagram.diagram import draw as draw
 from .engine.metrics import smoothed_acc as smoothed_acc
 from .engine.predictions import Predictions as Predictions
 from .engine.step import Step as Step
+from .experiments.auditing import audit as audit
 from .experiments.compare import compare as compare
 from .experiments.comparison import Comparison as Comparison
+from .experiments.fine_tuning import fine_tune as fine_tune
 from .experiments.recipes import Recipe as Recipe
 from .experiments.recipes import fast_recipe as fast_recipe
 from .experiments.run import Run as Run
@@ -53,7 +59,10 @@ from .graph.network import sequential as sequential
 from .graph.dicts import to_graph as to_graph
 from .interop.fastai import fastai_callback as fastai_callback
 from .interop.fastai import fastai_dataloaders as fastai_dataloaders
+from .models.heads import find_head as find_head
+from .models.heads import layerwise_lr_scales as layerwise_lr_scales
 from .models.mish import Mish as Mish
+from .models.mish import MishJit as MishJit
 from .models.pretrained import pretrained_model as pretrained_model
 from .models.pretrained import pretrained_options as pretrained_options
 from .models.xresnet import XResNet as XResNet

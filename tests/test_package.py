@@ -37,9 +37,11 @@ FLOORS = [
 ]
 # Made by the toolkit, not by its users, so their constructors need no manual.
 RESULT_TYPES = {
+    "Audit",
     "Classifier",
     "Comparison",
     "Diagram",
+    "Evaluation",
     "FitRecord",
     "History",
     "ImageGrid",
@@ -51,6 +53,7 @@ RESULT_TYPES = {
     "Run",
     "RunRecord",
     "RunTable",
+    "Saliency",
     "Step",
     "Sweep",
 }

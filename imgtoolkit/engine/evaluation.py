@@ -201,6 +201,13 @@ class Predictor:
             for name, metric in chosen.items()
         }
 
+    def score(
+        self, logits: Tensor, targets: Tensor, loss: Loss, metrics: Metrics
+    ) -> dict[str, Any]:
+        """The loss and metrics of outputs that are known already."""
+        with torch.no_grad():
+            return self._scores(_Share(logits, targets, None, None), loss, metrics)
+
     def evaluate(self, loaders: Sequence[Any], loss: Loss, metrics: Metrics) -> dict[str, Any]:
         """The loss and metrics of all `loaders` as a whole, and of each under "loaders"."""
         if not all(map(_is_labelled, loaders)):

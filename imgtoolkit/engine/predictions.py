@@ -72,7 +72,8 @@ class Predictions:
         scaled = self.logits / self.temperature
         return scaled.sigmoid() if self.multi_label else scaled.softmax(dim=1)
 
-    def _true_labels(self) -> Tensor:
+    def true_labels(self) -> Tensor:
+        """`labels`; an error if there are none, or if the logits are no class scores."""
         self._check_scores()
         if self.labels is None:
             raise ValueError("These images have no labels. Sort them into a folder for each class.")
@@ -81,7 +82,7 @@ class Predictions:
     @cached_property
     def reliability(self) -> pd.DataFrame:
         """Answers in ten bins of probability: their mean `confidence`, `accuracy` and `count`."""
-        labels = self._true_labels()
+        labels = self.true_labels()
         return reliability(self.probabilities, labels)
 
     @property
@@ -132,7 +133,7 @@ class Predictions:
     @cached_property
     def per_class(self) -> pd.DataFrame:
         """A row per class name: `precision`, `recall`, `f1`, and its count, `support`."""
-        counts = class_counts(self.logits, self._true_labels())
+        counts = class_counts(self.logits, self.true_labels())
         columns = class_scores(counts) | {"support": counts[2]}
         return pd.DataFrame(
             {name: values.numpy() for name, values in columns.items()},

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..core.describe import differences
-from ..optim.plans import Plan
+from ..optim.plans import HEAD_PLAN, Plan
 from ..optim.schedule_code import parse_schedule, qualified
 from .fits import FitRecord
 
@@ -32,6 +32,9 @@ def _schedule(plan: Plan) -> tuple[list[str], str]:
 
 def _calls(fit: FitRecord) -> Iterator[str]:
     at, plans = fit.position, fit.plans
+    if fit.plan == HEAD_PLAN and at.finished:
+        yield "learn.fit_head()"
+        return
     for i, plan in enumerate(plans):
         options = []
         if i + 1 < len(plans):
@@ -109,4 +112,5 @@ def run_code(fits: Sequence[FitRecord], has_folder: bool) -> str:
         lines += ["if learn.run.fits:", "    learn.run_dir = None  # keep the saved run as it is"]
     for before, fit in zip([None, *fits], fits, strict=False):
         lines += [*_between(before, fit), *_calls(fit)]
+        lines += ["learn.calibrate()"] * fit.setup.get("calibrated", False)
     return "\n".join(lines) + "\n"

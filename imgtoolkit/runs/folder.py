@@ -160,15 +160,18 @@ class RunFolder:
         """Let other processes claim the folder."""
         self._lock.release()
 
-    def write_config(self, run: RunRecord) -> None:
-        """Mark the folder as this Learner's, with the record that readers go by."""
+    def write_config(self, run: RunRecord, *, is_new: bool = True) -> None:
+        """Mark the folder as this Learner's, with the record that readers go by.
+
+        Unless it `is_new`, the Learner that wrote it last may still go on too.
+        """
         fits = [fit.plain() for fit in run.records]
         for fit in fits:
             fit["settings"] = {k: v for k, v in fit["settings"].items() if k != "layers"}
         config = {
             "format": "imgtoolkit-run",
             "version": RUN_VERSION,
-            "writer": uuid.uuid4().hex,
+            "writer": uuid.uuid4().hex if is_new or not self._known else self._known,
             "process": this_process(self.path),
             "note": run.note,
             "parent": run.parent,
@@ -236,6 +239,10 @@ class RunFolder:
             return None
         remedy = "Move it away to resume from previous.pt." if len(files) > 1 else afresh
         state = read_checkpoint(files[0], remedy)
+        if "optimizer" not in state:
+            raise CheckpointError(
+                f"{files[0]} holds only weights, not a run's whole state. {remedy}"
+            )
         if state["version"] == 1:
             return upgrade_state(state, files[0])
         state["note"] = config.get("note", state["note"])  # it may be newer than the checkpoint

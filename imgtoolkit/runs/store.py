@@ -177,7 +177,7 @@ class RunStore:
             if not folder.is_ours:
                 folder.adopt()
                 if mend and self.snapshot and self.snapshot.get("version") != 1:
-                    folder.write_config(self.record)
+                    folder.write_config(self.record, is_new=False)
                     folder.write_tables(self.record.history_at(self.record.head))
 
         self.on_disk(adopt)

@@ -33,13 +33,15 @@ from ..core.state import preserve_rng
 from ..data.image_data import ImageData
 from ..data.loading.loader import ImageLoader
 from ..deploy.classifier import export_classifier
+from ..engine.calibration import fit_temperature
 from ..engine.engine import Engine
 from ..engine.losses import Loss
 from ..engine.metrics import MetricChoice
 from ..engine.predictions import Predictions
 from ..engine.step import Step
+from ..models.heads import find_head
 from ..optim.optimizers import OptimizerChoice
-from ..optim.plans import Position, ScheduleChoice
+from ..optim.plans import HEAD_PLAN, Position, ScheduleChoice
 from ..optim.schedules import Curve, flat_then_cosine, one_cycle
 from ..runs.history import History
 from ..runs.record import RunRecord
@@ -111,7 +113,8 @@ class Learner:
         balance: Whether to weight the default loss so that each class counts the same.
         multi_label: Whether targets with a column per class are several labels, or one soft label.
             By default the loaders decide.
-        lr_scales: Factors on the learning rate by parameter name: `{"fc": 1, "*": 0.1}`.
+        lr_scales: Factors on the learning rate by parameter name: `{"fc": 1, "*": 0.1}`, or
+            `itk.layerwise_lr_scales(model)` for any family.
         grad_clip: The largest norm of the gradient.
         accumulate: Batches per optimiser step.
         mixup, cutmix: The alpha of the Beta distribution that blends two images; 0 is off.
@@ -454,6 +457,28 @@ class Learner:
         schedule = one_cycle(lr, pct_start)
         return self.fit(epochs, schedule, step_every=step_every, progress=progress, **given)
 
+    def fit_head(self, *, resume: bool | str = False) -> History:
+        """Embed each image once, solve for the last layer, and calibrate it. Returns the history.
+
+        The rest of the model stays as it is. It is on record as a fit of one epoch. Of the
+        Learner's options, `balance` and `seed` count; the loss is only reported.
+
+        Args:
+            resume: As for `fit`.
+
+        Example:
+            >>> history = itk.Learner(model, itk.sample_data(size=8)).fit_head()
+        """
+        data = self._setup.data
+        if data.image_data is None or not isinstance(data.valid, ImageLoader | None):
+            raise TypeError(
+                "fit_head needs an ImageData with its own loaders. With others, use fit."
+            )
+        find_head(self.model)
+        call = self._call((), None, None)
+        Trainer(self._steering).fit(1, HEAD_PLAN, None, resume, call)
+        return self._history_after(call)
+
     def resume(
         self,
         *,
@@ -619,21 +644,58 @@ class Learner:
                 return self._setup.evaluate([self._loader(source) for source in loaders])
             return self._setup.evaluate(self._loader(loaders))
 
-    def predict(self, source: Any = None, *, tta: bool = False) -> Predictions:
+    def predict(
+        self, source: Any = None, *, tta: bool = False, threshold: float | None = None
+    ) -> Predictions:
         """What the model says of each image: `.frame`, `.per_class` and `.logits`.
 
         Args:
             source: A loader, a folder (of class folders, or unlabelled) or image files; by default
                 the validation data. Training images are taken in order, without augmentation.
             tta: Whether to average the logits of each image and of its mirror image.
+            threshold: Below this probability, `.frame` says "unsure".
 
         Example:
             >>> recalls = learn.predict(tta=True).per_class["recall"]
         """
+        check_number("threshold", threshold or 0, 0, 1)
         with self.evaluating():
-            loader = self._loader(source)
-            loader = replace(loader, training=False) if isinstance(loader, ImageLoader) else loader
-            return self._setup.predictor.predict(loader, tta=tta)
+            found = self._predict(source, tta)
+            return replace(found, temperature=self._temperature(), threshold=threshold)
+
+    def _predict(self, source: Any, tta: bool = False) -> Predictions:
+        loader = self._loader(source)
+        loader = replace(loader, training=False) if isinstance(loader, ImageLoader) else loader
+        return self._setup.predictor.predict(loader, tta=tta)
+
+    def _temperature(self, warn: bool = True) -> float:
+        steering = self._steering
+        return steering.temperatures.of(self.model, steering.store, warn=warn and not steering.loop)
+
+    @property
+    def temperature(self) -> float:
+        """What `predict` and `export` divide the logits by; 1 unless the weights are calibrated."""
+        with self.evaluating():
+            return self._temperature(warn=False)
+
+    def calibrate(self, source: Any = None) -> float:
+        """Fit the temperature at which probabilities match how often the model is right.
+
+        `predict` and `export` use it until the weights change. No answer changes. Returns it.
+
+        Args:
+            source: Labelled images that were not trained on, as for `predict`; by default the
+                validation data.
+
+        Example:
+            >>> temperature = learn.calibrate()
+            >>> error = learn.predict().calibration_error
+        """
+        with self.evaluating():
+            found = self._predict(source)
+            temperature = fit_temperature(found.logits, found.true_labels())
+            self._steering.set_temperature(temperature)
+        return temperature
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -699,7 +761,8 @@ class Learner:
         """Load saved weights into the model.
 
         Args:
-            which: "best_metric", "best_loss" or "last" in `run_dir`, or a checkpoint's path.
+            which: "best_metric", "best_loss" or "last" in `run_dir`; or the path of a checkpoint
+                or of an export.
 
         Example:
             >>> learn = itk.Learner(model, data, run_dir="runs/second")
@@ -720,7 +783,8 @@ class Learner:
         """Write the weights, the classes and the preprocessing to one file for `load_classifier`.
 
         Args:
-            path: A safetensors file. An earlier export is replaced, and any other file is not.
+            path: A `.safetensors` file, or an `.onnx` one, which runs without torch. An earlier
+                export is replaced, and any other file is not.
             like: With loaders of your own, an `ImageData` that has their classes and preprocessing.
 
         Example:
@@ -739,7 +803,10 @@ class Learner:
             return file.expanduser()
         steering.check_state_is_there("export")
         with self.evaluating():
-            return on_first_rank(lambda: export_classifier(self.model, data, self.precision, file))
+            model, precision, temperature = self.model, self.precision, self._temperature()
+            return on_first_rank(
+                lambda: export_classifier(model, data, precision, file, temperature=temperature)
+            )
 
     def __repr__(self) -> str:
         name, epochs = type(self.model).__name__, len(self.history.epoch_rows)

@@ -13,6 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -108,7 +109,7 @@ class Loop:
         self.jobs.speed = Speed(self.at.progress)
         stop: bool | None = self._follow_requests(may_read=True)
         while not (stop or self.at.finished):
-            stop = self._train_epoch()
+            stop = self.train_epoch()
             if stop is None:
                 self.setup.data.train.restore(self.saver.loader_state)
             elif not stop:
@@ -155,7 +156,7 @@ class Loop:
         self.saver.fit.replan(plan)
         self.jobs.speed = Speed(self.at.progress)
 
-    def _train_epoch(self) -> bool | None:
+    def train_epoch(self) -> bool | None:
         """Returns whether it was stopped; or None if the epoch must be entered again."""
         setup, at, fit, timer = self.setup, self.at, self.saver.fit, Timer()
         seed, epochs, driver = self.saver.seed, at.epochs, self.saver.driver
@@ -226,13 +227,17 @@ class Loop:
         self.hooks.call(self.displays, "after_epoch")
         return stop
 
+    def validation_scores(self) -> dict[str, Any]:
+        """The loss and the metrics of the model as it is."""
+        return self.setup.evaluate(self.setup.data.valid)
+
     def _validate(self, row: dict[str, float], logged: dict[str, float]) -> dict[str, float]:
         """The epoch's whole row. If it is the best so far, the weights are saved."""
         setup, timer = self.setup, Timer()
         columns = {"best_loss": ("valid_loss" if setup.validates else "train_loss", -1)}
         with self.hooks.evaluating():
             if setup.validates:
-                scores = setup.evaluate(setup.data.valid)
+                scores = self.validation_scores()
                 scores.pop("loaders", None)
                 row = row | {"valid_loss": (loss := scores.pop("loss"))} | scores
                 if not math.isfinite(loss):

@@ -20,7 +20,16 @@ from ..core.describe import describe_layers, differences, first_changed_layer
 from ..core.distributed import on_first_rank
 from ..core.files import StrPath
 from ..core.params import freeze_prefixes
-from ..optim.plans import Plan, Position, Rates, is_scheduler_factory, plan_schedule
+from ..core.state import load_weights
+from ..deploy.weights_file import has_weights, read_export
+from imgtoolkit.optim.plans import (
+    HEAD_PLAN,
+    Plan,
+    Position,
+    Rates,
+    is_scheduler_factory,
+    plan_schedule,
+)
 from ..optim.schedule_code import parse_schedule
 from ..optim.schedules import as_schedule
 from ..optim.torch_schedulers import group_rates
@@ -28,6 +37,7 @@ from ..runs.checkpoint import State, read_checkpoint
 from ..runs.fits import FitRecord
 from ..runs.split import read_split, warn_of_leak
 from ..runs.store import RunStore, states_before
+from .calibrating import Temperatures
 from .callbacks.base import Callback, LearnerView
 from .copying import forgiving_copies
 from .describing import describe_changeable, shapes_training
@@ -54,6 +64,7 @@ class Steering:
     def __init__(self, setup: Setup, hooks: Hooks, store: RunStore) -> None:
         self.setup, self.hooks, self.store, self.jobs = setup, hooks, store, Jobs()
         self.loop: Loop | None = None  # while a fit runs
+        self.temperatures = Temperatures()
         self._calls: list[LastCall] = []
         self._expected: list[Plan] = []
         self._loaded_from: tuple[pd.DataFrame, Path] | None = None
@@ -199,6 +210,8 @@ class Steering:
             if (plan.epochs, plan.code) == (epochs, repr(schedule)):
                 self._expected.remove(plan)
                 return
+        if self.store.fit and self.store.fit.plan == HEAD_PLAN:
+            raise ValueError("fit_head has no schedule to replan. Follow it with a call of fit.")
         if self.jobs.name == "fit":
             _check_length(epochs, self.store.position if self.loop else Position())
             self.jobs.replans.append((epochs, schedule))
@@ -244,6 +257,7 @@ class Steering:
         saved = None if run_dir is None else store.saved_branch(run_dir)
         hooks = Hooks(learn, setup.average, callbacks)
         twin = Steering(setup, hooks, saved or store.branch(run_dir))
+        twin.temperatures.known |= self.temperatures.known
         if loop and store.snapshot:  # the model and the optimiser were copied in mid-stride
             for weight in setup.engine.model.parameters():
                 weight.data = weight.data.contiguous()
@@ -262,6 +276,16 @@ class Steering:
             with store.claimed(resume=False):
                 store.save_record()
 
+    def set_temperature(self, temperature: float) -> None:
+        """Keep it for the weights as they are, and in the record of the present fit."""
+        store, entry = self.store, self.temperatures.note(self.setup.engine.model, temperature)
+        if (fit := store.fit) and not entry.items() <= fit.setup.get("temperatures", {}).items():
+            fit.setup["temperatures"] = fit.setup.get("temperatures", {}) | entry
+            fit.setup["calibrated"] = True
+            if self.loop is None and store.on_disk(lambda own: own.is_ours) is not False:
+                with store.claimed(resume=False):
+                    store.save()
+
     def move_run(self, run_dir: StrPath | None) -> None:
         """Keep the run elsewhere from now on. A folder that it was in stays as it is."""
         with self.jobs.running("run_dir"):
@@ -272,9 +296,16 @@ class Steering:
                 self.remember(self.store.fit, last.rates, last.callbacks)
 
     def load(self, file: Path) -> None:
-        """Load the weights of a checkpoint, and note which images they were trained on."""
-        state, split = on_first_rank(lambda: (read_checkpoint(file), read_split(file.parent)))
-        load_weights_of(self.setup, state, file)
+        """Load the weights of a checkpoint or an export, and note what they were trained on."""
+        model, split = self.setup.engine.model, None
+        if on_first_rank(lambda: has_weights(file) or file.suffix in (".safetensors", ".onnx")):
+            export = on_first_rank(lambda: read_export(file))
+            load_weights(model, export.weights_for(model, self.setup.data.classes), file)
+            if (temperature := export.card["temperature"]) != 1:
+                self.temperatures.note(model, temperature)
+        else:
+            state, split = on_first_rank(lambda: (read_checkpoint(file), read_split(file.parent)))
+            load_weights_of(self.setup, state, file)
         self._loaded_from = None if split is None else (split, file.parent)
         self.store.missing_state = None
         self.warn_of_leak()

@@ -18,13 +18,14 @@ from ..core.describe import Description
 from ..core.distributed import in_process_group, on_first_rank
 from ..core.state import preserve_rng, seed_everything, state_digest
 from ..optim.driver import RateDriver
-from ..optim.plans import Position, Rates, plan_fit
+from ..optim.plans import HEAD_PLAN, Position, Rates, plan_fit
 from ..optim.schedule_code import parse_schedule
 from ..runs.fits import FitRecord
 from ..runs.split import after_training
 from .callbacks.base import Callback, checked_callbacks
 from .checkpointing import Checkpointer
 from .describing import describe_fit, record_setup, shapes_training
+from .head_fit import HeadLoop
 from .loop import DivergenceError, Loop
 from imgtoolkit.train.resuming import (
     can_be_forced,
@@ -217,7 +218,8 @@ class Trainer:
 
     def _train(self, saver: Checkpointer, call: Call, rates: Rates, is_new: bool) -> None:
         store, fit, hooks = saver.store, saver.fit, self.hooks
-        loop, before = Loop(saver, self.jobs, call.displays, call.until), store.position
+        kind = HeadLoop if fit.plan == HEAD_PLAN else Loop
+        loop, before = kind(saver, self.jobs, call.displays, call.until), store.position
         self.steering.warn_of_leak()
         saver.note_settings()
         start = saver.take_start() if is_new else None

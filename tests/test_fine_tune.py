@@ -1,0 +1,239 @@
+"""A small folder becomes a calibrated classifier, and its wrong labels are found."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import After, assert_same_run, point_learner, points, same_weights, tiny_cnn
+from PIL import Image
+from torch import nn
+
+import imgtoolkit as itk
+from imgtoolkit.cli import main
+
+QUIET = {"progress": False, "device": "cpu", "precision": "fp32"}
+GARMENTS = ["bag", "sandal", "trouser"]
+
+
+def garments(root, counts):
+    """A folder with so many of each class of the sample."""
+    frame = itk.sample_data().frame
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True)
+        for path in frame["path"][frame["label"] == name][:count]:
+            shutil.copy(path, root / name)
+    return root
+
+
+def random_features(c_out=3):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Flatten(), nn.Linear(432, 96), nn.ReLU(), nn.Linear(96, c_out))
+
+
+def learner(folder, **options):
+    data = itk.ImageData.from_folder(folder, size=12, batch_size=16, device="cpu")
+    return itk.Learner(random_features(len(data.classes)), data, seed=0, **QUIET | options)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return garments(tmp_path_factory.mktemp("garments"), dict.fromkeys(GARMENTS, 40))
+
+
+@pytest.fixture(scope="module")
+def export(folder, tmp_path_factory):
+    torch.manual_seed(0)
+    model = itk.XResNet(1, [1], c_out=3, widths=(32,), stem_stride=1)
+    learn = itk.Learner(model, itk.ImageData.from_folder(folder, size=16, batch_size=16), **QUIET)
+    learn.fit(4, 0.01)
+    return learn.export(tmp_path_factory.mktemp("export") / "three.safetensors")
+
+
+def images_seen(model):
+    seen = []
+    model[0].register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    return seen
+
+
+def test_a_head_fit_is_a_fit_like_any_other(folder, tmp_path):
+    learn = learner(folder, run_dir=tmp_path, ema=0.9)
+    row = learn.fit_head().frame.iloc[-1]
+    assert row["accuracy"] > 0.85 and same_weights(learn.model[:3], random_features()[:3])
+    assert learn.evaluate() == pytest.approx(
+        {"loss": row["valid_loss"], "accuracy": row["accuracy"]}
+    )
+    learn.fit(1, 0.001)
+    exec(learn.code, {"learn": (fresh := learner(folder, ema=0.9))})
+    assert_same_run(fresh, learn)
+
+    again = learner(folder, run_dir=tmp_path, ema=0.9)
+    assert again.fit_head(resume=True).frame.iloc[-1].equals(row) and again.temperature != 1
+    learn.undo()
+    assert learn.temperature == again.temperature
+    learn.undo()
+    assert same_weights(learn.model, random_features()) and learn.temperature == 1
+
+
+def test_each_image_is_embedded_once_also_after_a_stop_and_in_a_grown_folder(tmp_path):
+    root = garments(tmp_path / "photos", dict.fromkeys(GARMENTS, 40))
+    learn = learner(root)
+    seen = images_seen(learn.model)
+    stop = learn.model[0].register_forward_hook(lambda *_: learn.stop() if sum(seen) > 40 else None)
+    learn.fit_head()
+    assert learn.run.status == "stopped" and same_weights(learn.model, random_features())
+    with pytest.raises(ValueError, match="no schedule to replan"):
+        learn.replan(3, 0.1)
+    stop.remove()
+    learn.resume()
+    assert learn.run.status == "finished" and 120 <= sum(seen) < 140
+
+    Image.new("L", (28, 28), 99).save(root / "bag" / "new.png")
+    seen = images_seen((later := learner(root)).model)
+    later.fit_head()
+    assert sum(seen) < 10
+    later.model[1].bias.data += 1
+    later.fit_head()
+    assert sum(seen) > 120, "other weights give other features"
+
+
+def test_a_model_that_does_not_end_in_its_head_is_refused(folder):
+    learn = learner(folder)
+    learn.model.append(nn.Softmax(dim=1))
+    with pytest.raises(ValueError, match="no softmax"):
+        learn.fit_head()
+    with pytest.raises(TypeError, match="needs an ImageData"):
+        point_learner().fit_head()
+
+
+def test_several_labels_get_a_head_and_an_audit(tmp_path):
+    rng, rows = np.random.default_rng(0), []
+    for i, hot in enumerate(rng.integers(0, 2, (150, 3))):
+        pixels = (rng.integers(0, 90, (12, 12, 3)) + 150 * hot).astype(np.uint8)
+        Image.fromarray(pixels).save(tmp_path / f"{i}.png")
+        hot[0] ^= i < 4
+        rows.append((f"{i}.png", [name for name, has in zip("rgb", hot, strict=True) if has]))
+    data = itk.ImageData.from_dataframe(
+        pd.DataFrame(rows, columns=["path", "label"]), root=tmp_path, size=12
+    )
+    learn = itk.Learner(random_features(), data, **QUIET)
+    assert learn.fit_head().frame["f1_micro"].iloc[-1] > 0.95
+    found = itk.audit(learn).frame.query("issue == 'label'")
+    assert {Path(path).stem for path in found["path"]} == set("0123")
+    assert all(
+        {*a} ^ {*b} == {"r"} for a, b in zip(found["label"], found["suggested"], strict=True)
+    )
+
+
+def test_a_class_is_added_and_a_scarce_one_is_not_forgotten(export, tmp_path):
+    root = garments(tmp_path / "photos", {"bag": 40, "coat": 40, "sandal": 40, "trouser": 2})
+    state = torch.get_rng_state()
+    with pytest.warns(itk.DataWarning, match="trouser"):
+        learn = itk.fine_tune(root, export, **QUIET)
+    assert torch.equal(torch.get_rng_state(), state) and learn.data.options.size == (16, 16)
+    test = garments(tmp_path / "more", dict.fromkeys(learn.classes, 100))
+    assert (learn.predict(test).per_class["recall"] > 0.7).all()
+    shutil.rmtree(root / "trouser")
+    with pytest.warns(itk.DataWarning, match="knows trouser"):
+        assert itk.fine_tune(root, export, **QUIET).classes == ["bag", "coat", "sandal"]
+
+
+@pytest.mark.parametrize("pays", [False, True])
+def test_the_better_stage_is_kept_and_a_second_call_repeats_nothing(export, tmp_path, pays):
+    classes = ["coat", "pullover", "sneaker", "ankle boot", "dress"] if pays else GARMENTS[1:]
+    root = garments(tmp_path / "photos", dict.fromkeys(classes, 100 if pays else 10))
+
+    def call():
+        with pytest.warns(itk.DataWarning, match="knows"):
+            return itk.fine_tune(root, export, run_dir=tmp_path / "run", epochs=8, **QUIET)
+
+    learn = call()
+    accuracies = learn.history.frame["accuracy"]
+    assert (len(learn.run.fits), len(learn.run.undone)) == ((2, 0) if pays else (1, 1))
+    assert learn.evaluate()["accuracy"] == accuracies.iloc[-1] >= accuracies.iloc[0]
+    for again in (call(), itk.Run.open(tmp_path / "run").learner()):
+        assert same_weights(again.model, learn.model) and len(again.run.records) == 2
+        assert again.temperature == learn.temperature != 1
+        assert all(weight.requires_grad for weight in again.model.parameters()) == pays
+
+
+def test_the_command_line_fine_tunes_dinov2_and_scores_its_export(tmp_path, capsys):
+    root, file = garments(tmp_path / "a", dict.fromkeys(GARMENTS, 12)), tmp_path / "m.safetensors"
+    command = ["train", str(root), "--recipe", "pretrained", "--size", "84", "--export", str(file)]
+    assert main([*command, "--run-dir", str(tmp_path / "run")]) == 0
+    assert main([*command, "--run-dir", str(tmp_path / "run")]) == 1
+    assert "--resume" in capsys.readouterr().err
+    assert main(["evaluate", str(file), str(root)]) == 0
+    assert "recall" in (table := capsys.readouterr().out) and "trouser" in table
+    assert itk.load_classifier(file).evaluate(root)["accuracy"] > 0.9
+    assert main(["train", str(root), "--model", "resnet18.a1_in1k"]) == 1
+    assert "--recipe pretrained" in capsys.readouterr().err
+
+
+def test_calibration_mends_probabilities_changes_no_answer_and_never_goes_stale(tmp_path):
+    def noisy(n):
+        batches = points(n, 64)
+        return [(x + torch.randn(x.shape, generator=torch.manual_seed(n)), y) for x, y in batches]
+
+    learn = point_learner((noisy(640), noisy(1000)), run_dir=tmp_path)
+    learn.fit(3, 0.05)
+    learn.model[4].weight.data *= 5
+    before, temperature = learn.predict(test := noisy(3000)), learn.calibrate()
+    after = learn.predict(test, threshold=0.6)
+    assert after.calibration_error < 0.05 < 0.15 < before.calibration_error
+    assert torch.equal(after.logits, before.logits) and after.temperature == temperature
+    is_sure = after.frame["probability"] >= 0.6
+    assert after.frame["predicted"].equals(before.frame["predicted"].where(is_sure, "unsure"))
+    assert 0.1 < is_sure.mean() < 0.9 and learn.branch().temperature == temperature
+
+    learn.fit(1, 0.01, callbacks=[After(31, lambda learn: learn.predict())])
+    with pytest.warns(UserWarning, match=r"Call learn\.calibrate\(\) again"):
+        assert learn.predict().temperature == 1
+    (later := point_learner((noisy(640), noisy(1000)), run_dir=tmp_path)).undo()
+    assert later.temperature == temperature
+
+
+def test_an_export_is_calibrated_and_loads_into_a_learner(photos, tmp_path):
+    data = itk.ImageData.from_folder(photos, size=16, device="cpu")
+    (learn := itk.Learner(tiny_cnn(), data, **QUIET)).fit(2, 0.05)
+    learn.calibrate()
+    file, expected = learn.export(tmp_path / "m.safetensors"), learn.predict().probabilities
+    served = itk.load_classifier(file, model=tiny_cnn(seed=1)).probabilities(data.valid.paths)
+    np.testing.assert_allclose(served.to_numpy(), expected, atol=1e-5)
+    (other := itk.Learner(tiny_cnn(seed=2), data, **QUIET)).load(file)
+    torch.testing.assert_close(other.predict().probabilities, expected)
+
+
+def test_an_audit_finds_wrong_labels_and_copies_in_every_split_and_changes_nothing(tmp_path):
+    root = garments(tmp_path / "all", dict.fromkeys(GARMENTS, 90))
+    for name in GARMENTS:
+        for i, file in enumerate(sorted((root / name).iterdir())):
+            split = "test" if i < 15 else "val" if i < 30 else "train"
+            to = "bag" if name == "trouser" and i in (0, 15, 30, 31) else name
+            (tmp_path / "set" / split / to).mkdir(parents=True, exist_ok=True)
+            file.rename(tmp_path / "set" / split / to / f"{name}-{i}.png")
+    sandals = tmp_path / "set/train/sandal"
+    shutil.copy(sandals / "sandal-40.png", sandals / "twin.png")
+    Image.open(sandals / "sandal-41.png").resize((56, 56)).save(tmp_path / "set/val/sandal/big.png")
+    with pytest.warns(itk.DataWarning, match="cop"):
+        learn = learner(tmp_path / "set")
+    state, found = torch.get_rng_state(), itk.audit(learn, model=learn.model)
+    rows = {Path(row.path).stem: row for row in found.frame.itertuples()}
+    for i, split in [(0, "test"), (15, "valid"), (30, "train"), (31, "train")]:
+        row = rows.pop(f"trouser-{i}")
+        assert (row.split, row.issue, row.label, row.suggested) == (
+            split,
+            "label",
+            "bag",
+            "trouser",
+        )
+    assert [Path(rows.pop(name).other).stem for name in ("twin", "big")] == [
+        "sandal-40",
+        "sandal-41",
+    ]
+    assert len(rows) <= 4 and "bag → trouser" in found._repr_html_()
+    assert torch.equal(torch.get_rng_state(), state) and same_weights(
+        learn.model, random_features()
+    )
