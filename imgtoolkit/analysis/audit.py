@@ -34,7 +34,7 @@ def chance_of_a_wrong_label(logits: Tensor, labels: Tensor) -> Tensor:
     if labels.ndim == 2:
         pairs = F.pad(logits.reshape(-1, 1), (1, 0))
         return chance_of_a_wrong_label(pairs, labels.long().flatten()).view_as(labels)
-    others, fits = max(1, logits.shape[1] - 1), []
+    others, fits = max(1, logits.shape[1] - 1), list[tuple[float, Tensor]]()
     for temperature in np.geomspace(0.2, 5, 25).tolist():
         true = (logits / temperature).softmax(dim=1).gather(1, labels[:, None])[:, 0].double()
         noise = 0.05
@@ -87,7 +87,7 @@ def label_findings(
     if labels.ndim == 2:
         chances *= labels[:n].sum(dim=0) >= FOLDS
         hot = ((labels > 0.5) ^ (chances > 0.5)).numpy()
-        suggested = [[classes[i] for i in np.flatnonzero(row)] for row in hot]
+        suggested = [[classes[i] for i in np.flatnonzero(row).tolist()] for row in hot]
         chances = chances.amax(dim=1)
     else:
         is_judged = labels[:n].bincount(minlength=len(classes))[labels] >= FOLDS

@@ -40,9 +40,9 @@ def _reloaded(loader: ImageLoader, options: PipelineOptions) -> ImageLoader:
 
 def _pretrained(data: ImageData, name: StrPath) -> tuple[Engine, PipelineOptions]:
     backbone, own = Backbone(name), data.options
-    kept = {"value_range": own.value_range, "color_profiles": own.color_profiles}
+    kept = {key: getattr(own, key) for key in ("value_range", "color_profiles", "resize_mode")}
     wanted = backbone.options(float(np.median(data.train.store.shapes.min(axis=1))))
-    options = PipelineOptions(**wanted | kept | {"resize_mode": own.resize_mode})
+    options = PipelineOptions(**wanted | kept)
     classes = backbone.export.classes if backbone.export else data.classes
     return Engine(backbone.build(classes, options.size), data.device, "auto"), options
 

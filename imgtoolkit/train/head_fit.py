@@ -69,7 +69,7 @@ class HeadLoop(Loop):
     def train_epoch(self) -> bool:
         """Returns whether it was stopped, in which case nothing has changed."""
         with suppress(_StoppedError):
-            timer, train = Timer(), self._embedded(self.setup.data.train.loader)
+            timer, train = Timer(), self._embedded(self.setup.data.data.train)
             if self.setup.validates:
                 self._valid = self._embedded(self.setup.data.valid)
             self._solve(*train)

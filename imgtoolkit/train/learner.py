@@ -467,7 +467,7 @@ class Learner:
             resume: As for `fit`.
 
         Example:
-            >>> history = itk.Learner(model, itk.sample_data(size=8)).fit_head()
+            >>> history = learn.fit_head()
         """
         data = self._setup.data
         if data.image_data is None or not isinstance(data.valid, ImageLoader | None):
