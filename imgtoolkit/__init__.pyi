@@ -35,6 +35,9 @@ from .deploy.classifier import Evaluation as Evaluation
 from .deploy.classifier import load_classifier as load_classifier
 from .diagram.diagram import Diagram as Diagram
 from .diagram.diagram import draw as draw
+from .diagram.diff import Diff as Diff
+from .diagram.diff import diff as diff
+from .diagram.values import LayerValues as LayerValues
 from .engine.metrics import smoothed_acc as smoothed_acc
 from .engine.predictions import Predictions as Predictions
 from .engine.step import Step as Step
@@ -56,6 +59,8 @@ from .graph.layers import Mul as Mul
 from .graph.network import Network as Network
 from .graph.network import SplitMerge as SplitMerge
 from .graph.network import sequential as sequential
+from .graph.dicts import iter_nodes as iter_nodes
+from .graph.names import short_names as short_names
 from .graph.dicts import to_graph as to_graph
 from .interop.fastai import fastai_callback as fastai_callback
 from .interop.fastai import fastai_dataloaders as fastai_dataloaders

@@ -41,6 +41,7 @@ RESULT_TYPES = {
     "Classifier",
     "Comparison",
     "Diagram",
+    "Diff",
     "Evaluation",
     "FitRecord",
     "History",

@@ -11,6 +11,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -26,6 +27,7 @@ from ..core.notebook import progress_bar
 from ..core.state import cpu_copy, preserve_rng, seed_everything
 from ..data.images.checks import digest
 from ..diagram.diagram import Diagram, draw
+from ..diagram.diff import Diff, diff
 from .comparison import Comparison
 from .run import Run
 from ..optim.plans import ScheduleChoice
@@ -110,6 +112,8 @@ class _Study:
     mode: str | None = None
     runs: dict[tuple[str, int], Run] = field(default_factory=dict)
     diagrams: dict[str, Diagram] = field(default_factory=dict)
+    diffs: dict[str, Diff] = field(default_factory=dict)
+    baseline: Learner | None = None
     costs: dict[str, dict[str, int]] = field(default_factory=dict)
     used: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
@@ -148,6 +152,10 @@ class _Study:
                 "parameters": parameters,
                 "flops": int(diagram.frame["flops"].sum()),
             }
+            if self.baseline:  # the runs themselves are timed already
+                with suppress(ValueError):  # a model too large to be compared layer by layer
+                    self.diffs[name] = diff(self.baseline, learn, timed=False)
+            self.baseline = self.baseline or learn
         with learn.evaluating():
             weights = None if self.folder else cpu_copy(learn.model.state_dict())
         return Run.of(learn.run, partial(_trained, make, weights))
@@ -174,7 +182,9 @@ class _Study:
             raise DivergenceError("Every run diverged. Try a lower learning rate.")
         runs = {key: self.runs[key] for key in wanted}
         tables = pd.DataFrame(rows), pd.DataFrame(curves)
-        return Comparison(*tables, self.metric, self.diagrams, self.mode, runs, self.compare)
+        return Comparison(
+            *tables, self.metric, self.diagrams, self.mode, runs, self.compare, self.diffs
+        )
 
 # %% ../../nbs/experiments/compare.ipynb #8ab6187d
 def compare(

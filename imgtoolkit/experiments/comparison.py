@@ -17,6 +17,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.special import stdtrit
 
+from ..diagram.diff import Diff
 from ..engine.metrics import direction, is_share
 from .run import Run
 from ..viz.figures import png_tag, to_png
@@ -86,6 +87,7 @@ class Comparison:
     mode: str | None = None
     runs: dict[tuple[str, int], Run] = field(default_factory=dict)
     train: Callable[[int | Sequence[int]], "Comparison"] | None = None
+    diffs: dict[str, Diff] = field(default_factory=dict)  # of each variant from the first
 
     def with_seeds(self, seeds: int | Sequence[int]) -> "Comparison":
         """The comparison over `seeds` in all. Only the runs that are missing are trained."""
@@ -163,7 +165,10 @@ class Comparison:
             "intervals.</p>",
             table_html(self._readable()),
         ]
-        parts += [f"<p>{text_html(sentence)}</p>" for sentence in self.sentences()]
+        for name, sentence in zip(self.summary["variant"][1:], self.sentences(), strict=True):
+            parts.append(f"<p>{text_html(sentence)}</p>")
+            if name in self.diffs and len(self.diffs[name].frame):
+                parts.append(self.diffs[name].html())
         parts.append(png_tag(to_png(self.plot()), f"{self.metric} of each variant"))
         parts += [
             f"<details><summary>Diagram of {text_html(name)}</summary>{diagram.html()}</details>"

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..analysis.audit import chance_of_a_wrong_label
 from ..analysis.embeddings import embed
+from ..analysis.label_noise import chance_of_a_wrong_label
 from ..analysis.probe import FOLDS, deal_folds, fit_probe
 from ..core.distributed import in_process_group, on_first_rank
 from ..core.precision import DTYPES
