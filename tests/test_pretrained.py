@@ -129,3 +129,23 @@ def test_a_model_for_one_size_is_built_for_another_or_says_that_it_cannot_be(tmp
     )
     with pytest.raises(ValueError, match="leave size= out"):
         itk.pretrained_model(tmp_path / "levit", 2, size=96)
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_pickled_code_and_damaged_weights_are_refused(tmp_path, library):
+    class RunsCode:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    if library == "timm":
+        timm_folder(tmp_path, "test_resnet")
+    else:
+        tiny_transformer("resnet").save_pretrained(tmp_path)
+    (file := tmp_path / "model.safetensors").write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="cannot be used"):
+        itk.pretrained_model(tmp_path, 2)
+    file.unlink()
+    torch.save({"weight": RunsCode()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="cannot be used"):
+        itk.pretrained_model(tmp_path, 2)
+    assert not (tmp_path / "ran").exists()

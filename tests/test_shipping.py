@@ -112,6 +112,7 @@ def test_a_changed_pil_image_is_not_taken_for_its_file(exported, tmp_path):
         (torch.zeros(3, 20, 20), "not normalised"),
         (b"<html>", "Cannot read image 1: it is empty or not"),
         (io.StringIO("text"), "open as text"),
+        (pd.DataFrame({"path": []}), "DataFrame is not an image"),
         (None, "NoneType is not an image"),
         ([[0, 0, 0]], "flat list"),
     ],

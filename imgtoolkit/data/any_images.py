@@ -9,13 +9,14 @@ __all__ = ['OneImage', 'Images', 'as_files']
 import io
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pandas import DataFrame
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -99,7 +100,7 @@ def _each(images: Any) -> Iterator[Any]:
         images, "read"
     ):
         yield images
-    elif isinstance(images, Iterable):
+    elif isinstance(images, Iterable) and not isinstance(images, Mapping | DataFrame):
         for image in images:
             if isinstance(image, list | tuple | int):
                 raise TypeError("Pass images in one flat list, and pixels as a NumPy array.")

@@ -185,8 +185,8 @@ def _what_it_is(path: Path) -> str:
         return "is a Git LFS pointer, not the file itself. Run `git lfs pull`"
     if start.startswith(b"\x08") and start[2:3] == b"\x12":
         return (
-            "is an ONNX file that is damaged, or was not written by learn.export, or is wanted "
-            "for training, which needs a .safetensors export"
+            "is an ONNX file. Training needs a .safetensors export, and load_classifier an "
+            "undamaged file from learn.export"
         )
     return "is damaged, or was not written by learn.export. Copy the original again"
 

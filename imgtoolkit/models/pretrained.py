@@ -59,6 +59,8 @@ def _read_json(name: str, file: str) -> dict[str, Any] | None:
         with _downloading(name):
             try:
                 cached = try_to_load_from_cache(name, file)
+                if cached is not None and not isinstance(cached, str):  # known not to exist
+                    return None
                 path = Path(cached if isinstance(cached, str) else hf_hub_download(name, file))
             except RemoteEntryNotFoundError:
                 return None
