@@ -2,17 +2,18 @@
 
 import argparse
 import json
-import statistics
+import resource
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
-from common import hardware, in_turns, speed_up
+from common import hardware
 from PIL import Image, ImageOps
 from sklearn.linear_model import LogisticRegression
 
@@ -50,6 +51,18 @@ session = onnxruntime.InferenceSession(files["onnx"], settings)
 classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
 
 
+def cost(job) -> np.ndarray:
+    """Seconds on the clock, and of CPU time, with that of child processes."""
+
+    def now() -> list[float]:
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return [time.perf_counter(), time.process_time() + children.ru_utime + children.ru_stime]
+
+    start = now()
+    job()
+    return np.subtract(now(), start)
+
+
 def served(path: str) -> str:
     image = np.asarray(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
     return classes[session.run(None, {"image": image})[0].argmax()]
@@ -70,9 +83,6 @@ if args.only != "agreement":
     warm = {"onnx": partial(served, photo), "safetensors": partial(classifier.predict, photo)}
     cold = {k: partial(run, [sys.executable, "-c", COLD[k], files[k], photo]) for k in COLD}
     for name, jobs, rounds in [("one image", warm, 100), ("cold start", cold, 3)]:
-        in_turns(jobs, 1)
-        onnx, ours = in_turns(jobs, rounds).values()
-        print(
-            f"{name}: ONNX {1000 * statistics.median(onnx):.0f} ms, "
-            f"load_classifier {1000 * statistics.median(ours):.0f} ms, {speed_up(ours, onnx)}"
-        )
+        turns = [[cost(job) for job in jobs.values()] for _ in range(1 + rounds)]
+        for kind, (wall, cpu) in zip(jobs, 1000 * np.median(turns[1:], axis=0), strict=True):
+            print(f"{name}, {kind}: {wall:.0f} ms, {cpu:.0f} ms of CPU time")
