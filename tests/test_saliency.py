@@ -56,6 +56,11 @@ MODELS = {
         "blocks",
         tokens(1, 16),
     ),
+    "pooling vit": (
+        from_timm("pit_ti_224", img_size=SIZE, depth=[1, 1, 1], stride=4, patch_size=4),
+        "transformers.2.blocks.0.norm1",
+        tokens(1, 16),
+    ),
     "timm swin": (
         from_timm("swin_tiny_patch4_window7_224", img_size=SIZE, **SWIN),
         "norm",

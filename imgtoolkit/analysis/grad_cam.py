@@ -71,7 +71,8 @@ def _watched(model: nn.Module, size: Size) -> Iterator[deque[_Seen]]:
     def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         kind = type(module).__name__
         # Its input too: what a pooling layer gets may come from a function.
-        given = [x for x in inputs[:1] if "Pool" in kind and getattr(x, "ndim", 0) == 4]
+        pools = "Pool" in kind and next(module.children(), None) is None
+        given = [x for x in inputs[:1] if pools and getattr(x, "ndim", 0) == 4]
         for x in [*given, output]:
             is_new = getattr(module, "inplace", False) or all(x is not old.values for old in seen)
             if (
