@@ -18,7 +18,8 @@ import torch
 from ..core.arguments import check_choice, check_number
 from ..core.distributed import resolve_device, world
 from ..core.files import StrPath
-from .doubts import Remarks
+from .corrections import Corrections, changes_digest, corrected
+from .doubts import Remarks, warn
 from .images.copies import find_copies
 from .images.ranges import range_doubts, settle_value_range
 from .images.store import ImageStore
@@ -104,10 +105,14 @@ class ImageData:
         self.root, self.multi_label = listing.root, listing.multi_label
         self.batch_size, self.device = settings.batch_size, resolve_device(settings.device)
         self.backend = choose_backend(settings.backend, options, self.device)
-        self._settings, self._part = settings, open_training(listing, settings, options)
-        self._test_listing = replace(
-            listing.where(split == "test" for split in listing.splits), remarks=Remarks()
-        )
+        self.corrections = Corrections(listing, None, settings.classes or ())
+        self.corrections = self.corrections.in_file(settings.corrections)
+        listing = replace(listing, remarks=listing.remarks.copy())
+        # A copy reads, so that the data does not hold on to an index of all its names.
+        decisions = replace(self.corrections).read(listing.remarks)
+        self._settings, self._part = settings, open_training(listing, settings, options, decisions)
+        tests = listing.where(split == "test" for split in listing.splits)
+        self._test_listing = replace(corrected(tests, decisions), remarks=Remarks())
         part, opened = self._part, self._part.listing
         value_range = settle_value_range(
             part.images.facts, part.rows_in("train"), options.value_range, opened.remarks
@@ -115,7 +120,8 @@ class ImageData:
         self.options = replace(options, value_range=value_range)
         self.classes = opened.classes or []
         self.counts = count_classes(opened, self.classes)
-        self.origin = write_origin(listing.call, settings, self.options)
+        digest = changes_digest(self.root, decisions)
+        self.origin = write_origin(listing.call, settings, self.options, digest)
 
         on_gpu = self.device.type != "cpu" and self.backend == "dali"
         self._store = _open_store(part, settings, self.options, on_gpu)
@@ -149,6 +155,10 @@ class ImageData:
         report_classes(listing, self.counts, settings.valid_fraction != 0)
         if listing.call and listing.call[0] == "from_folder" and not settings.classes:
             report_folders(self._part, self.classes)
+        if settings.corrections is not True and (f := self.corrections.file) and not f.exists():
+            listing.remarks.doubts.append(
+                f"There is no file {f} yet, so nothing was corrected. Decisions will go there."
+            )
         report_groups(listing, self._test_listing)
         report_copies(self._copies, listing.remarks, drawn=drawn)
         report_shapes(self._store.shapes, self.options, listing.remarks)
@@ -298,9 +308,18 @@ class ImageData:
         """
         method, arguments = read_origin(origin)
         arguments["device"] = device
-        if method == "sample_data":
-            return cls(list_sample(), **arguments)
-        data: Self = getattr(cls, method)(**arguments)
+        data: Self = (
+            cls(list_sample(), **arguments)
+            if method == "sample_data"
+            else getattr(cls, method)(**arguments)
+        )
+        if (data.origin or {}).get("corrected") != origin.get("corrected"):
+            back = "restore that file" if origin.get("corrected") else "pass corrections=False"
+            warn(
+                f"The corrections in {data.corrections.file} have changed since this data was "
+                f"first opened, and the present ones apply. For the data as it was, {back} "
+                "and open it yourself."
+            )
         return data
 
     @property

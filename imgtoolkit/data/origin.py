@@ -38,21 +38,25 @@ def _plain(value: object) -> object:
 
 
 def write_origin(
-    call: tuple[str, dict[str, Any]] | None, settings: DataSettings, options: PipelineOptions
+    call: tuple[str, dict[str, Any]] | None,
+    settings: DataSettings,
+    options: PipelineOptions,
+    corrected: str | None = None,
 ) -> dict[str, Any] | None:
     """The call as plain values, or None if an argument is a function or a DataFrame."""
     if call is None:
         return None
     method, kept = call[0], call[1] | vars(settings) | vars(options)
     del kept["device"], kept["threads"], kept["options"]
-    for name in ("keep_split", "cache"):
+    for name in ("keep_split", "cache", "corrections"):
         if isinstance(kept[name], str | os.PathLike) and (name, kept[name]) != ("cache", "auto"):
             kept[name] = absolute(kept[name])
     try:
         plain = json.loads(json.dumps(kept, default=_plain))
     except TypeError:
         return None
-    return {"version": ORIGIN_VERSION, "method": method, "arguments": plain}
+    origin = {"version": ORIGIN_VERSION, "method": method, "arguments": plain}
+    return origin | {"corrected": corrected} if corrected else origin
 
 
 def read_origin(origin: Any) -> tuple[str, dict[str, Any]]:

@@ -6,13 +6,14 @@
 __all__ = ['Part', 'check_listing', 'class_names_in', 'open_training', 'copies_across_split', 'open_test']
 
 # %% ../../nbs/data/parts.ipynb #2ef646bf
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from .corrections import Decision, corrected
 from .doubts import some
 from .images.checks import CheckedImages, check_images, memory_file
 from .images.copies import find_copies
@@ -34,6 +35,14 @@ class Part(NamedTuple):
     def rows_in(self, split: str) -> Array:
         """The rows on one side of the split."""
         return np.flatnonzero([side == split for side in self.listing.splits])
+
+    def narrowed_to(self, listing: Listing) -> "Part":
+        """The part for a listing of some of these files, in the same order."""
+        if len(listing.paths) == len(self.listing.paths):
+            return Part(listing, self.images)
+        kept = set(listing.paths)
+        rows = np.flatnonzero([path in kept for path in self.listing.paths])
+        return Part(listing, self.images.take(rows))
 
 
 def check_listing(listing: Listing, cache_folder: Path, threads: int, on_bad_file: str) -> Part:
@@ -65,13 +74,14 @@ def class_names_in(listing: Listing) -> list[str]:
 _WORTH_REMEMBERING = 10_000
 
 
-def _only_classes(listing: Listing, classes: Sequence[str]) -> Listing:
+def _only_classes(listing: Listing, classes: Sequence[str], spared: Collection[str]) -> Listing:
     found, wanted = class_names_in(listing), set(classes)
     if not wanted & {*found}:
         raise ValueError(f"None of classes= ({some(classes)}) is in the data: {some(found, 20)}.")
     kept = {labels: tuple(n for n in labels if n in wanted) for labels in set(listing.labels)}
     listing = replace(listing, labels=[kept[labels] for labels in listing.labels])
-    listing = listing.where(listing.multi_label or bool(labels) for labels in listing.labels)
+    pairs = zip(listing.paths, listing.labels, strict=True)
+    listing = listing.where(listing.multi_label or bool(own) or p in spared for p, own in pairs)
     if others := [name for name in found if name not in wanted]:
         listing.remarks.notes.append(f"Not in classes=, and left out: {some(others)}.")
     return listing
@@ -104,28 +114,68 @@ def _settle_split(part: Part, settings: DataSettings, seed: int) -> None:
     elif asked:
         unused = "keep_split" if fraction is None else f"valid_fraction={fraction}"
         listing.remarks.doubts.append(f"{unused} is not used: the data has a split of its own.")
-    if "train" not in listing.splits:
+
+# %% ../../nbs/data/parts.ipynb #c497e2eb
+def _within(decisions: Mapping[str, Decision], classes: Collection[str]) -> dict[str, Decision]:
+    return {
+        path: own._replace(labels=tuple(name for name in own.labels if name in classes))
+        for path, own in decisions.items()
+    }
+
+
+def _split_then_correct(
+    part: Part, decisions: Mapping[str, Decision], settings: DataSettings, seed: int
+) -> Part:
+    listing = part.listing
+    if not decisions:
+        _settle_split(part, settings, seed)
+        return part
+
+    def labelled(own: Listing) -> Listing:
+        return own.where(own.multi_label or bool(labels) for labels in own.labels)
+
+    _settle_split(before := part.narrowed_to(labelled(listing)), settings, seed)
+    sides = dict(zip(before.listing.paths, before.listing.splits, strict=True))
+    splits = [sides.get(*pair) for pair in zip(listing.paths, listing.splits, strict=True)]
+    listing = replace(listing, splits=splits, remarks=before.listing.remarks)
+    listing = labelled(corrected(listing, decisions))
+    if None in listing.splits:
+        listing.splits = draw_split(listing, 0, seed)
+    if "train" in splits and "train" not in listing.splits:
+        raise ValueError("The corrections drop every training image. Pass corrections=False.")
+    return part.narrowed_to(listing)
+
+
+def open_training(
+    listing: Listing,
+    settings: DataSettings,
+    options: PipelineOptions,
+    decisions: Mapping[str, Decision],
+) -> Part:
+    """The training and validation images of `listing`, split and corrected, with `classes`."""
+    if "test" in listing.splits:
+        listing = listing.where(split != "test" for split in listing.splits)
+    if settings.classes:
+        decisions = _within(decisions, settings.classes)
+        spared = {path for path, own in decisions.items() if own.labels}
+        listing = _only_classes(listing, settings.classes, spared)
+    part = check_listing(listing, settings.cache_folder, options.threads, settings.on_bad_file)
+    given = settings.classes or listing.classes
+    if not (readable := given or class_names_in(part.listing)):
+        raise ValueError(f"No image under {listing.root} has a label. Check label_column=.")
+    if lost := sorted({*class_names_in(listing)} - {*readable}):
+        part.listing.remarks.doubts.append(
+            f"Classes with no readable image were left out: {some(lost)}."
+        )
+    part = _split_then_correct(part, decisions, settings, options.seed)
+    if "train" not in part.listing.splits:
         raise ValueError(
             f"Every usable image under {listing.root} is marked for validation. "
             "Mark some for training."
         )
-
-
-def open_training(listing: Listing, settings: DataSettings, options: PipelineOptions) -> Part:
-    """The training and validation images of `listing`, split, with `classes` filled in."""
-    if "test" in listing.splits:
-        listing = listing.where(split != "test" for split in listing.splits)
-    if settings.classes:
-        listing = _only_classes(listing, settings.classes)
-    part = check_listing(listing, settings.cache_folder, options.threads, settings.on_bad_file)
-    part.listing.classes = list(settings.classes or listing.classes or class_names_in(part.listing))
-    if not part.listing.classes:
-        raise ValueError(f"No image under {listing.root} has a label. Check label_column=.")
-    if lost := sorted({*class_names_in(listing)} - {*part.listing.classes}):
-        part.listing.remarks.doubts.append(
-            f"Classes with no readable image were left out: {some(lost)}."
-        )
-    _settle_split(part, settings, options.seed)
+    part.listing.classes = list(given or class_names_in(part.listing))
+    if emptied := [name for name in readable if name not in part.listing.classes]:
+        part.listing.remarks.notes.append(f"The corrections left no image in: {some(emptied)}.")
     return part
 
 # %% ../../nbs/data/parts.ipynb #6a4790a7

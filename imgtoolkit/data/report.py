@@ -53,8 +53,8 @@ def report_classes(listing: Listing, counts: pd.DataFrame, wants_validation: boo
     if train.any() and train.max() >= 10 * (fewest := train[train > 0]).min():
         remarks.doubts.append(
             f"Classes are imbalanced: {train.idxmax()} has {train.max()} training images and "
-            f"{fewest.idxmin()} has {fewest.min()}. Pass balance=True to the Learner, and watch "
-            "f1_macro as well as accuracy."
+            f"{fewest.idxmin()} has {fewest.min()}. Watch f1_macro as well as accuracy. "
+            "fine_tune makes up for it; a Learner of your own needs balance=True."
         )
     spellings = Counter(name.casefold() for name in counts.index)
     if alike := [name for name in counts.index if spellings[name.casefold()] > 1]:
@@ -87,8 +87,8 @@ def report_copies(
         )
         remarks.doubts.append(
             f"{ours} images that are copies of {theirs} images, which flatters the scores: "
-            f"{len(copies):,}, such as {path} (a copy of {other}). Remove the files in "
-            f"data.copies['path']{keep}."
+            f"{len(copies):,}, such as {path} (a copy of {other}). Drop them in "
+            f"itk.review(data), or remove the files in data.copies['path']{keep}."
         )
 
 # %% ../../nbs/data/report.ipynb #345118d1

@@ -6,6 +6,7 @@
 __all__ = ['F', 'DataSettings', 'read_options', 'DataOptions', 'spells_out_options']
 
 # %% ../../nbs/data/settings.ipynb #1f33e7ff
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
@@ -37,6 +38,8 @@ class DataSettings:
         keep_split: A run folder, its split.csv or a `data.manifest`. The images that it knows
             keep their side, and only new ones are split.
         classes: The class names in their order. Images of other classes are left out.
+        corrections: The file of decisions to relabel or drop images. True for the root's
+            imgtoolkit-corrections.csv, if there is one; False for none.
         device: Where batches are made. By default this process's GPU, else the CPU.
         backend: "dali", "torch" (Pillow), or "auto" for DALI where it is installed.
         cache: Where decoded images are kept: a folder, False, or "auto", which uses the
@@ -49,6 +52,7 @@ class DataSettings:
     valid_fraction: float | None = None
     keep_split: StrPath | pd.DataFrame | None = None
     classes: Sequence[str] | None = None
+    corrections: StrPath | bool = True
     device: str | torch.device | None = None
     backend: str = "auto"
     cache: StrPath | bool = "auto"
@@ -58,6 +62,8 @@ class DataSettings:
     def __post_init__(self) -> None:
         check_number("batch_size", self.batch_size, 1, whole=True)
         check_choice("on_bad_file", self.on_bad_file, ("skip", "raise"))
+        if not isinstance(self.corrections, str | os.PathLike | bool):
+            raise TypeError(f"corrections={self.corrections!r:.200} must be a path, True or False.")
         if self.valid_fraction is not None:
             check_number("valid_fraction", self.valid_fraction, 0, 0.99)
         if (given := self.classes) is not None:
@@ -97,6 +103,7 @@ class DataOptions(TypedDict, total=False):
     valid_fraction: float | None
     keep_split: StrPath | pd.DataFrame | None
     classes: Sequence[str] | None
+    corrections: StrPath | bool
     device: str | torch.device | None
     backend: str
     cache: StrPath | bool

@@ -51,6 +51,7 @@ def audit(
     learn_or_data: Learner | ImageData | StrPath,
     *,
     model: StrPath | nn.Module | None = None,
+    corrections: StrPath | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Audit:
@@ -60,6 +61,7 @@ def audit(
         learn_or_data: A Learner on an `ImageData`, an `ImageData`, or a folder.
         model: Whose features judge the labels: as for `fine_tune`, or a module of your own. By
             default the Learner's, if only its head was fitted, and otherwise that of `fine_tune`.
+        corrections: The file that decisions go to, if not the data's own.
         seed: Decides the folds.
         progress: Whether to show a progress bar.
 
@@ -70,9 +72,10 @@ def audit(
     learn = learn_or_data if isinstance(learn_or_data, Learner) else None
     data = learn.data if learn else learn_or_data
     if isinstance(data, str | os.PathLike):
-        data = ImageData.from_folder(data, cache=False)
+        data = ImageData.from_folder(data, cache=False, corrections=corrections or True)
     if not isinstance(data, ImageData):
         raise TypeError("audit needs image files: an ImageData, or a Learner on one.")
+    decisions = data.corrections.in_file(corrections) if corrections else data.corrections
     join_process_group(data.device)
     splits = {"train": data.train, "valid": data.valid, "test": data.test}
     images = Audited({split: loader for split, loader in splits.items() if loader is not None})
@@ -91,4 +94,4 @@ def audit(
                 for split, loader in loaders.items()
             }
     findings = label_findings(images, features, data.classes, seed) + copy_findings(images)
-    return Audit(data, images, findings)
+    return Audit(data, images, findings, decisions)
