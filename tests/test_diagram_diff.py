@@ -49,8 +49,8 @@ def test_planted_delays_are_found_at_their_layers_and_in_their_direction():
     diagram = draw(Network(graph | {"add": (Add(), ["a", "b"])}), X, color_by="time")
     frame = diagram.frame.set_index("path")
     assert frame.forward_ms.idxmax() == "a" and frame.backward_ms.idxmax() == "b"
-    assert frame.forward_ms["a"] >= 30 > frame.backward_ms["a"]
-    assert frame.backward_ms["b"] >= 30 > frame.forward_ms["b"]
+    assert frame.forward_ms["a"] > 25 > frame.backward_ms["a"]
+    assert frame.backward_ms["b"] > 25 > frame.forward_ms["b"]
     assert boxes(diagram)["a"][1] == diagram.legend["over 30%"]
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._pytree import tree_map_only
 
 from ..core.state import preserve_rng
@@ -31,7 +31,7 @@ from imgtoolkit.graph.examples import (
     sample_shapes,
     tensors_in,
 )
-from ..graph.layers import Call, is_layer
+from ..graph.layers import Call, is_layer, slots
 from ..graph.names import TRANSPOSES, Window, groups_text
 
 # %% ../../nbs/diagram/record.ipynb #6e4effcf
@@ -45,10 +45,14 @@ _OPENED = (
 )
 
 
+def _is_torchs(forward: object) -> bool:
+    return str(getattr(forward, "__module__", "")).startswith("torch.")
+
+
 def _may_hide_layers(module: nn.Module) -> bool:
     if isinstance(module, Call | torch.jit.ScriptModule) or is_parametrized(module):
         return False
-    if str(getattr(type(module).forward, "__module__", "")).startswith("torch."):
+    if _is_torchs(type(module).forward):
         return False
     computes = next(module.parameters(), None) is not None
     is_simple = family_of(module) in ("activation", "attention")
@@ -177,7 +181,15 @@ class Recorder(TorchFunctionMode):
         origin, flops, self.inside = self.origin(inputs), self.counter.total, []
         self.quiet = is_leaf and not (origin.layers and self.may_hide_layers(module))
         try:
-            result = self.call(forward, args, kwargs) if self.quiet else forward(*args, **kwargs)
+            if self.quiet and _is_torchs(forward) and not slots(module):
+                # Torch's own layers hold no surprises, and are timed better unwatched.
+                self.inside.append((layer.kind, (), {}))
+                with _pop_mode_temporarily():
+                    result = self.call(forward, args, kwargs)
+            else:
+                result = (
+                    self.call(forward, args, kwargs) if self.quiet else forward(*args, **kwargs)
+                )
         except Exception as error:
             self.failures.setdefault(error, layer.label)
             self.sketch.frames.pop()

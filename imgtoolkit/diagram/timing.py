@@ -131,12 +131,15 @@ def record_times(
     """The outline of `model` in training, with the time of each layer."""
     with as_in_training():
         rehearsal = Rehearsal(model, example, precision, channels_last)
-        laps: dict[str, list[Lap]] = {}
-        for _ in rounds():
-            for layer in rehearsal.by_layer().root.walk():
-                laps.setdefault(layer.path, []).append(Lap.total(layer.laps))
+        passes = [rehearsal.by_layer().root for _ in rounds()]
+    laps: dict[str, list[Lap]] = {}
+    for layer in (layer for root in passes for layer in root.walk()):
+        laps.setdefault(layer.path, []).append(Lap.total(layer.laps))
+    medians = {path: _median(each) for path, each in laps.items()}
+    scale = median(root.time.both for root in passes) / (Lap.total(medians.values()).both or 1)
     outline = rehearsal.outline
     for layer in outline.root.walk():
-        layer.laps = (_median(laps.get(layer.path, [Lap()])),)
+        lap = medians.get(layer.path, Lap())
+        layer.laps = (Lap(scale * lap.forward, scale * lap.backward),)
     outline.timed_on = rehearsal.conditions
     return outline
