@@ -1,6 +1,7 @@
 """Time `draw`, and measure its pictures in a 900 px page in headless Chromium.
 
 python benchmarks/diagrams.py [--screenshots FOLDER] [--dark] [NAME ...]
+python benchmarks/diagrams.py --figures docs/images
 """
 
 import argparse
@@ -16,8 +17,10 @@ from playwright.sync_api import sync_playwright
 from torch import nn
 
 from imgtoolkit.diagram.diagram import draw
+from imgtoolkit.diagram.diff import diff
+from imgtoolkit.graph.network import to_network
 from imgtoolkit.models.mish import Mish
-from imgtoolkit.models.xresnet import xresnet18
+from imgtoolkit.models.xresnet import XResNet, xresnet18
 
 MEASURE = """() => {
     const page = document.querySelector('.itk-diagram');
@@ -90,13 +93,33 @@ def build(name):
     return model.to_empty(device="cpu")
 
 
+def save_figures(folder):
+    """The manual's pictures of time, of a difference and of the paper style."""
+    model, example = XResNet(1, [2, 2], c_out=10, act_cls=nn.Mish), (3, 64, 64)
+    edited = to_network(model, example=example).remove("maxpool")
+    edited = edited.insert_after(
+        "convs", lambda shapes: torchvision.ops.SqueezeExcitation(shapes.output[0], 8), name="gate"
+    )
+    figures = {
+        "time": draw(model, example, color_by="time"),
+        "diff": diff(model, edited),
+        "paper": draw(build("unet"), (3, 224, 224), style="paper"),
+    }
+    for name, figure in figures.items():
+        figure.save(folder / f"diagram-{name}.png", dpi=96)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--screenshots", type=Path)
     parser.add_argument("--dark", action="store_true")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--figures", type=Path)
     options = parser.parse_args()
+    if options.figures:
+        save_figures(options.figures)
+        return
     results = []
     for name in options.names:
         model, size, seconds = build(name), SIZES.get(name, 224), []

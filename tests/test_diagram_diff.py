@@ -82,6 +82,8 @@ def test_layers_are_timed_as_training_runs_them_and_nothing_changes():
 
     draw(Spy(lambda y: y.view(len(y), -1)), (3, 8, 8), color_by="time", precision="fp32")
     assert SEEN[-1] == (16, torch.float32, True, True)
+    draw(to_network(nn.Sequential(model), example=X), color_by="time", precision="fp32")
+    assert SEEN[-1] == (4, torch.float32, False, True)
     learn = SimpleNamespace(
         model=model, precision="fp32", channels_last=False, example=lambda n: X[:n]
     )

@@ -146,6 +146,30 @@ def test_layers_inside_a_layer_are_drawn_in_their_order():
     assert columns[2:] == [["activation", 0, 0, False]] * 2
 
 
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Tanh(), nn.ReLU()
+
+    def forward(self, x):
+        return self.left(x), self.right(x)
+
+
+class PicksOne(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pair, self.last = Pair(), nn.Sigmoid()
+
+    def forward(self, x):
+        return self.last(self.pair(x)[1].mT)
+
+
+@pytest.mark.parametrize("form", [lambda m: m, to_network])
+def test_an_item_of_a_tuple_keeps_its_own_arrow(form):
+    _, right, turn, last = draw(form(PicksOne()), (2, 3)).drawn.values()
+    assert (turn.kind, turn.sources, last.sources) == ("transpose", [right], [turn])
+
+
 @pytest.mark.parametrize("layers", [3, 4, 9])
 def test_a_dense_block_shows_each_layer_feeding_all_later_ones(layers):
     diagram = draw(weightless(lambda: models.DenseNet(4, (layers,) * 2, 8)), (3, 32, 32))
@@ -223,6 +247,8 @@ def test_print_has_plain_names_and_nothing_idle():
         ["Linear", "2"],
     ]
     assert len(arrows(figure)) == 5 and len(figure.frame) == 10 and not figure.legend
+    lookalikes = [type(name, (Gated,), {})() for name in ("AdaptiveGate", "DeepAdapter")]
+    assert len(draw(nn.Sequential(*lookalikes), (3,), style="paper").drawn) == 2
 
 
 @pytest.mark.parametrize("style", ["notebook", "paper"])

@@ -52,18 +52,25 @@ def _picked(outline: Outline, pick: Any, option: str) -> list[Layer]:
     return found
 
 # %% ../../nbs/diagram/paper.ipynb #2c6fef7f
+def _is(layer: Layer, pattern: str) -> bool:
+    return any(re.fullmatch(f"({pattern})([123]d)?", name) for name in layer.lineage)
+
+
 def _does_nothing(layer: Layer) -> bool:
-    names = " ".join(layer.lineage)
-    if layer.is_idle or re.search("droppath|stochasticdepth", names):
+    if layer.children or layer.weights:
+        return False
+    if layer.is_idle or _is(layer, "droppath|stochasticdepth"):
         return True
-    if layer.children or not len(layer.inputs) == len(layer.outputs) == 1:
+    if not len(layer.inputs) == len(layer.outputs) == 1:
         return False
     (before,), (after,) = layer.inputs, layer.outputs
-    if "flatten" in names:
+    if _is(layer, "flatten") and not layer.is_function:
         return [n for n in before if n > 1] == [n for n in after if n > 1]
-    if layer.kind == "transpose" or "permute" in names:
-        return len(before) == 3 and after in (before[1:] + before[:1], before[2:] + before[:2])
-    return before == after and bool(re.search(r"adaptive|upsample|interpolate|pad", names))
+    if layer.kind == "transpose" or (_is(layer, "permute") and not layer.is_function):
+        turned = before[1:] + before[:1], before[2:] + before[:2]
+        return len(before) == 3 and after in turned
+    resizes = "adaptive(avg|max)pool|upsample|interpolate|(constant|reflection|replication)?pad"
+    return before == after and _is(layer, resizes)
 
 
 def restyled(outline: Outline, hide: Picks, rename: Mapping[Any, str], *, paper: bool) -> Outline:
@@ -160,6 +167,5 @@ class PaperWording(Wording):
         return root.title or root.kind * (root.kind not in GENERIC_KINDS), ""
 
     def wrap(self, scope: Layer) -> str:
-        names = (" ".join(leaf.lineage) for leaf in scope.leaves)
-        grows = any(re.search("convtranspose|upsample|interpolate|pixelshuffle", x) for x in names)
+        grows = any(_is(x, "convtranspose|upsample|interpolate|pixelshuffle") for x in scope.leaves)
         return "u" if grows else "between"

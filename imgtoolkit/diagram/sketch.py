@@ -139,10 +139,14 @@ class Sketch:
         is_generated = isinstance(module, Call) and module.name.strip("_") in (stem, f"i{stem}")
         caller = self.frames[-1].module
         is_written = is_open(caller) and "_kind" not in vars(caller) and not is_generated
-        if is_silent(module, named=is_written) or (is_generated and not origin.layers):
+        if is_silent(module, named=is_written) or (
+            is_generated and (untouched or not origin.layers)
+        ):
             return origin
         self._keep(layer, module, origin)
         layer.is_function = is_generated
+        if layer.kind == "getattr" and ran:  # such as `x.T`
+            layer.kind = ran[0]
         layer.is_idle |= untouched and not depends_on_mode(module)
         is_elementwise = layer.family == "other" and layer.inputs == layer.outputs
         if is_elementwise and any(family_of(name) == "activation" for name in ran):

@@ -45,7 +45,11 @@ class Rehearsal:
             raise ValueError("Timing needs weights, and this model's are on the meta device.")
         batches = tree_map_only(
             Tensor,
-            lambda x: x.expand(BATCH_FOR_A_SHAPE, *x.shape[1:]) if x.is_meta else x,
+            lambda x: (
+                x.expand(BATCH_FOR_A_SHAPE, *x.shape[1:])
+                if x.is_meta and x.shape[:1] == (1,)
+                else x
+            ),
             as_batches(example),
         )
         self._copies: dict[int, Any] = {}
