@@ -136,6 +136,12 @@ def test_a_model_equals_its_capture(example):
         assert "<details" not in result.html()
 
 
+def test_functions_that_capture_keeps_whole_are_no_change():
+    block = models.swin_transformer.SwinTransformerBlock(4, 1, [2, 2], [1, 1])
+    edited = to_network(block).replace(nn.GELU, nn.ReLU)
+    assert changes(diff(block, edited, (4, 4, 4), timed=False)) == {"mlp/1": "changed"}
+
+
 def test_edits_are_found_and_marked():
     model = weightless(models.resnet18)
     net = to_network(model, example=(3, 64, 64)).remove("layer2/1/bn1").freeze("conv1")

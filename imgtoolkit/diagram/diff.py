@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from inspect import isfunction
 from statistics import median, quantiles
 from typing import Any
 
@@ -25,6 +26,9 @@ from .painter import Painter
 from .rewrite import copied
 from .timing import Rehearsal, as_in_training, rounds
 from ..graph.examples import is_weightless
+from ..graph.executor import Wired
+from ..graph.layers import Call
+from ..graph.network import to_network
 from ..graph.structure import unique_name
 from ..viz.dot import DEFAULT_WIDTH, Drawing, Size
 from ..viz.flowchart import Box
@@ -192,7 +196,16 @@ def _table(a: Outline, b: Outline, matching: Matching) -> pd.DataFrame:
             rows.append((new.path, "changed", new.kind, "; ".join(phrases), *costs))
     return pd.DataFrame(rows, columns=["path", "change", "type", "detail", "params", "flops"])
 
-# %% ../../nbs/diagram/diff.ipynb #53251584
+# %% ../../nbs/diagram/diff.ipynb #e7749c86
+def _outline(subject: Subject, other: Subject) -> Outline:
+    functions = (part.function for part in other.model.modules() if isinstance(part, Call))
+    is_coarser = any(
+        isfunction(f) and not f"{f.__module__}.".startswith("torch.") for f in functions
+    )
+    captures = is_coarser and not isinstance(subject.model, Wired)
+    return outline_of(to_network(subject.model) if captures else subject.model, subject.example)
+
+
 class Diff(Drawing):
     """How one model differs from another, made by `diff`. It shows and saves like a diagram.
 
@@ -204,7 +217,7 @@ class Diff(Drawing):
     def __init__(
         self, a: Subject, b: Subject, *, timed: bool, depth: int | None, **view: Any
     ) -> None:
-        old, new = (outline_of(subject.model, subject.example) for subject in (a, b))
+        old, new = _outline(a, b), _outline(b, a)
         costs: dict[str, list[float]] = {"flops": [math.nan] * 2, "ms": [math.nan] * 2}
         counts: list[float] = [sum(weight.size for weight in x.weights) for x in (old, new)]
         notes = [_change_text("Parameters", counts, count_text)]
