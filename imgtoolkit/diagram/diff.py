@@ -257,7 +257,7 @@ def diff(
         precision, depth, direction, width, size: as for `draw`.
 
     Example:
-        >>> edited = itk.to_network(model).replace(nn.ReLU, itk.Mish)
+        >>> edited = itk.to_network(model).replace(itk.Mish, nn.ReLU)
         >>> changes = itk.diff(model, edited, (3, 16, 16)).frame
     """
     check_choice("direction", direction, ("LR", "TB"))
