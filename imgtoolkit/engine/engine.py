@@ -7,7 +7,7 @@ __all__ = ['Task', 'Engine', 'with_loss']
 
 # %% ../../nbs/engine/engine.ipynb #b01ce422
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -130,12 +130,16 @@ class Engine:
             getattr(outputs, "logits", outputs),
         )
 
+    def forward(self, inputs: list[Any]) -> Any:
+        """The outputs of the plain model, in its present modes and at least float32."""
+        return self._forward(inputs, self.model)
+
     @contextmanager
     def inference(self) -> Iterator[Callable[[list[Any]], Any]]:
         """Yields a function from inputs to outputs, in eval mode and at least float32."""
         with preserve_modes(self.model), torch.no_grad():
             self.model.eval()
-            yield lambda inputs: self._forward(inputs, self.model)
+            yield self.forward
 
     def train_step(
         self,
@@ -143,6 +147,7 @@ class Engine:
         loss: Loss,
         optimizer: Optimizer,
         notify: Callable[[str, Step], None] = lambda hook, step: None,
+        around_forward: Callable[[list[Any]], AbstractContextManager[Any]] = nullcontext,
     ) -> tuple[Tensor, int]:
         """One optimiser step. Returns the mean loss, still on the device, and the sample count."""
         assert self._tuned, "steps are taken inside `training`"
@@ -156,7 +161,8 @@ class Engine:
             set_training_modes(self.model, len(step.targets))
             notify("before_batch", step)
             with ddp.no_sync() if ddp and step is not steps[-1] else nullcontext():
-                step.outputs = self._forward(step.inputs, self._tuned.runner)
+                with around_forward(step.inputs):
+                    step.outputs = self._forward(step.inputs, self._tuned.runner)
                 step.loss = loss(step.outputs, step.targets)
                 notify("after_loss", step)
                 self.scaler.scale(weighted := step.loss * share).backward()

@@ -26,6 +26,7 @@ from .callbacks.averaging import WeightAverage
 from .callbacks.base import Callback, LearnerView, checked_callbacks, has_hook
 from .callbacks.clipping import Clipping
 from .callbacks.mixing import Mixing
+from .callbacks.watching import Watch
 
 # %% ../../nbs/train/hooks.ipynb #a491f927
 EPOCH = -1  # in place of a step's index
@@ -90,7 +91,8 @@ class Hooks:
         self.callbacks, self.of_fit = checked_callbacks(callbacks), list[Callback]()
         self.step: Step | None = None
         self.log: ValueLog | None = None
-        self._first, self._last = [Mixing(), average], [Clipping()]
+        self.watch = Watch()
+        self._first, self._last = [Mixing(), self.watch, average], [Clipping()]
         self._hook = ""
 
     @property

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..analysis.layer_health import HEALTH_LABELS, health_values
 from ..core.arguments import check_choice, check_number
 from imgtoolkit.core.distributed import (
     gather,
@@ -33,6 +34,7 @@ from ..core.state import preserve_rng
 from ..data.image_data import ImageData
 from ..data.loading.loader import ImageLoader
 from ..deploy.classifier import export_classifier
+from ..diagram.values import LayerValues
 from ..engine.calibration import fit_temperature
 from ..engine.engine import Engine
 from ..engine.losses import Loss
@@ -120,6 +122,8 @@ class Learner:
         mixup, cutmix: The alpha of the Beta distribution that blends two images; 0 is off.
         ema: The decay of a moving average of the weights, such as 0.99, which validation, the best
             weights, `predict` and `export` then use.
+        watch: Whether to record each layer's activations, dead units, gradient and update at some
+            of the steps, for `history.layers` and `draw(learn, color_by="dead")`.
         logger: "tensorboard", or anything with `add_scalar(tag, value, step)`.
         progress: Whether to show progress. "bar" insists on a text bar.
         validate_every: Validate after every n-th epoch, and after the last.
@@ -138,7 +142,7 @@ class Learner:
     weight_decay, label_smoothing = _Option[float | None](), _Option[float | None]()
     grad_clip, ema = _Option[float | None](), _Option[float | None]()
     balance, compile, multi_label = _Option[bool](), _Option[bool](), _Option[bool | None]()
-    precision, metric_mode = _Option[str](), _Option[str | None]()
+    precision, metric_mode, watch = _Option[str](), _Option[str | None](), _Option[bool]()
     lr_scales, keep_fits = _Option[Mapping[str, float] | None](), _Option[int | None]()
 
     def __init__(
@@ -166,6 +170,7 @@ class Learner:
         mixup: float = 0.0,
         cutmix: float = 0.0,
         ema: float | None = None,
+        watch: bool = False,
         logger: Any = None,
         progress: bool | str = True,
         validate_every: int = 1,
@@ -189,6 +194,7 @@ class Learner:
             mixup=mixup,
             cutmix=cutmix,
             ema=ema,
+            watch=watch,
             metric_mode=metric_mode,
             validate_every=validate_every,
             checkpoint_seconds=checkpoint_seconds,
@@ -721,6 +727,31 @@ class Learner:
         step = self._setup.engine.place(self._setup.data.train.peek())
         inputs = [x[:n] if isinstance(x, Tensor) else x for x in step.inputs]
         return inputs[0] if len(inputs) == 1 else tuple(inputs)
+
+    def layer_values(self, name: str) -> LayerValues:
+        """What `watch=True` last measured of each layer, as `draw` colours it.
+
+        Args:
+            name: "dead", "gradient", "update" or "std". A schedule ends near zero, so the updates
+                of a finished fit are its medians.
+
+        Example:
+            >>> learn.watch = True
+            >>> _ = learn.fit(1)
+            >>> gradients = learn.layer_values("gradient").values
+        """
+        check_choice("name", name, HEALTH_LABELS)
+        readings, at = self.history.readings.copy(), self.position
+        if not readings:
+            raise ValueError(
+                "No layers have been watched. Pass watch=True to the Learner, or set "
+                "learn.watch = True, and then fit."
+            )
+        first = len(self.history.step_rows) - at.step
+        of_fit = [own for step, own in readings.items() if step >= first]
+        if name == "update" and at.finished and of_fit:
+            return health_values(of_fit, name, "as the last fit's median")
+        return health_values([readings[max(readings)]], name, f"at step {max(readings)}")
 
     def lr_find(
         self,

@@ -32,6 +32,7 @@ from ..optim.plans import Position, plan_schedule
 from ..runs.best import keep_if_best
 from ..runs.history import History
 from .callbacks.base import Callback
+from .callbacks.watching import is_watched
 from .checkpointing import Checkpointer
 from .hooks import EPOCH, ValueLog, epoch_means
 from .jobs import Jobs, Speed
@@ -171,11 +172,13 @@ class Loop:
                 waited, self.is_between_steps = timer(), False
                 lr, momentum = driver.before_step(at)
                 self.log.index, callbacks = fit.first_step + at.step, self.hooks.all
+                self._ask_for_reading(self.log.index)
                 loss, samples = setup.engine.train_step(
                     [batch for _, batch in group],
                     setup.loss,
                     driver.optimizer,
                     partial(self.hooks.call, callbacks),
+                    self.hooks.watch.forward_pass,
                 )
                 driver.after_step()
                 at.batch, at.step = group[-1][0] + 1, at.step + 1
@@ -191,6 +194,14 @@ class Loop:
                 if stop or at.epochs != epochs:  # the images' sizes can depend on the length
                     return stop or None
         return False
+
+    def _ask_for_reading(self, index: int) -> None:
+        at, settings = self.at, self.setup.settings
+        per_epoch = -(-at.batches // settings.accumulate)
+        steps = at.step_at_epoch + (at.epochs - at.epoch) * per_epoch
+        if settings.watch and is_watched(at.step, steps):
+            keep = partial(self.store.history.readings.__setitem__, index)
+            self.hooks.watch.measure(self.setup.engine, keep)
 
     def _account(self, samples: int, waited: float, worked: float) -> None:
         speed = self.jobs.speed

@@ -35,6 +35,7 @@ class Settings:
     mixup: float = 0.0
     cutmix: float = 0.0
     ema: float | None = None
+    watch: bool = field(default=False, metadata=_FREE)
     metric_mode: str | None = field(default=None, metadata=_FREE)
     validate_every: int = field(default=1, metadata=_FREE)
     checkpoint_seconds: float = field(default=600.0, metadata=_FREE)
@@ -51,6 +52,7 @@ class Settings:
         check_number("ema", self.ema or 0, 0, 0.999999)
         check_number("keep_fits", 1 if self.keep_fits is None else self.keep_fits, 1, whole=True)
         check_choice("metric_mode", self.metric_mode, ("min", "max", None))
+        check_choice("watch", self.watch, (True, False))
         check_choice("balance", self.balance, (True, False))
         check_choice("multi_label", self.multi_label, (True, False, None))
         scales = dict(self.lr_scales or {})

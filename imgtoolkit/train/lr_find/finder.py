@@ -9,7 +9,7 @@ __all__ = ['OnUpdate', 'Finder', 'check_sweep', 'SweepProgress']
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,6 +26,7 @@ from ...core.notebook import running_cell
 from ...core.state import cpu_copy, preserve_model, seed_everything
 from ...engine.engine import with_loss
 from ...engine.epochs import ResumableLoader
+from ...engine.readings import LayerReading
 from ...optim.driver import RateDriver
 from ...optim.ranger import Ranger
 from ..callbacks.base import STEP_HOOKS, Callback, has_hook
@@ -119,21 +120,24 @@ class Finder:
     rows: list[tuple[int, float, float]] = field(default_factory=list)
     trials: list[tuple[float, float]] = field(default_factory=list)
     diverged: bool = False
+    readings: dict[float, LayerReading] = field(default_factory=dict)
 
     def so_far(self) -> Sweep:
         """The result, as far as it has got."""
         frame = pd.DataFrame(self.rows, columns=["repeat", "lr", "loss"])
         trials = pd.DataFrame(self.trials, columns=["lr", "loss"], dtype=float)
-        return Sweep(frame, self.limits, self.diverged, trials)
+        return Sweep(frame, self.limits, self.diverged, trials, readings=dict(self.readings))
 
     @property
     def stopped(self) -> bool:
         """Whether any process was told to stop, so that all of them leave together."""
         return on_any_rank(self.setup.engine.device, self.jobs.stop)[0]
 
-    def _losses(self, lrs: list[float], repeat: int) -> Generator[float, None, None]:
+    def _losses(
+        self, lrs: list[float], repeat: int, watched: Collection[float] = ()
+    ) -> Generator[float, None, None]:
         setup, engine, loader = self.setup, self.setup.engine, self.setup.data.train
-        seed = (setup.settings.seed, 2**31, repeat)
+        seed, watch = (setup.settings.seed, 2**31, repeat), self.hooks.watch
         with (
             loader.borrowed(),
             preserve_model(with_loss(engine.model, setup.loss)),
@@ -147,14 +151,20 @@ class Finder:
             for lr in lrs:
                 driver.set(lr)
                 group = list(islice(batches, setup.settings.accumulate))
-                loss, _ = engine.train_step(group, setup.loss, optimizer, notify)
+                if lr in watched:
+                    watch.measure(engine, partial(self.readings.__setitem__, lr))
+                loss, _ = engine.train_step(
+                    group, setup.loss, optimizer, notify, watch.forward_pass
+                )
+                self.hooks.call([watch], "after_step")
                 yield float(sum_over_ranks(loss.cpu(), engine.device)) / world().size
                 if self.stopped:
                     return
 
     def _sweep(self, steps: int, repeat: int) -> None:
         lrs, seen = np.geomspace(*self.limits, steps).tolist(), []
-        with closing(self._losses(lrs, repeat)) as losses:
+        watched = lrs[:: -(-steps // 100)] if self.setup.settings.watch and not repeat else []
+        with closing(self._losses(lrs, repeat, watched)) as losses:
             for loss, lr in zip(losses, lrs, strict=False):
                 self.rows.append((repeat, lr, loss))
                 seen.append(loss)

@@ -14,7 +14,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ...analysis.layer_health import Break, first_break
 from ...core.notebook import running_cell
+from ...engine.readings import LayerReading, readings_table
 from .trials import Search
 from ...viz.tables import text_html
 
@@ -107,6 +109,17 @@ class Sweep:
     diverged: bool = False
     trials: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["lr", "loss"]))
     drawn_in: str | None = None  # the cell that has its live plot
+    readings: dict[float, LayerReading] = field(default_factory=dict)  # by rate
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """With `watch=True`, as `history.layers`, but by `lr`."""
+        return readings_table("lr", self.readings)
+
+    @cached_property
+    def first_break(self) -> Break | None:
+        """With `watch=True`: the `layer` that the rising rate broke first, the `lr`, and `how`."""
+        return first_break(self.readings, self.diverged)
 
     @cached_property
     def curve(self) -> pd.DataFrame:
