@@ -1,6 +1,8 @@
 """Whether the layers' times add up to a plain step; and how soon an endless model is refused.
 
-python benchmarks/layer_time.py [--rounds N] [--device cuda] [NAME ...]
+python benchmarks/layer_time.py [--rounds N] [--device cuda] [--cpu-time] [NAME ...]
+
+On a busy machine, --cpu-time runs on one thread and reads every clock as that thread's CPU time.
 """
 
 import argparse
@@ -70,7 +72,11 @@ def main():
     parser.add_argument("names", nargs="*", default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--cpu-time", action="store_true")
     options = parser.parse_args()
+    if options.cpu_time:
+        torch.set_num_threads(1)
+        time.perf_counter = time.thread_time
     print(f"{hardware(options.device)}, {torch.get_num_threads()} threads\n")
     print("| Model | Batch | Plain step, ms | Layers ÷ step | Conv: FLOPs, time |")
     print("|---|---|---|---|---|")
