@@ -39,13 +39,17 @@ def draw(source: Path, counts: list[int], wrong_share: float, seed: int, root: P
     return link(files, labels, root)
 
 
+def clocks() -> dict[str, float]:
+    return {"ended": time.time(), "CPU seconds": sum(os.times()[:4])}
+
+
 def ours(folder: str, test: str, seed: int) -> dict[str, float]:
     import imgtoolkit as itk
 
     learn = itk.fine_tune(folder, seed=seed, progress=False)
-    ended, found = time.time(), learn.predict(test)
+    ended, found = clocks(), learn.predict(test)
     accuracy = (found.frame["label"] == found.frame["predicted"]).mean()
-    return {"ended": ended, "accuracy": accuracy, "calibration": found.calibration_error}
+    return ended | {"accuracy": accuracy, "calibration": found.calibration_error}
 
 
 def fastai(folder: str, test: str, seed: int) -> dict[str, float]:
@@ -64,8 +68,8 @@ def fastai(folder: str, test: str, seed: int) -> dict[str, float]:
         learn.model.forward = lambda x: plain(x).float()
     with learn.no_bar(), learn.no_logging():
         learn.fine_tune(4)
-        ended, tested = time.time(), loaders.test_dl(fa.get_image_files(test), with_labels=True)
-        return {"ended": ended, "accuracy": learn.validate(dl=tested)[1]}
+        ended, tested = clocks(), loaders.test_dl(fa.get_image_files(test), with_labels=True)
+        return ended | {"accuracy": learn.validate(dl=tested)[1]}
 
 
 def main(args: argparse.Namespace) -> None:
@@ -89,7 +93,8 @@ def main(args: argparse.Namespace) -> None:
                 print(seed, run, {key: round(x, 4) for key, x in result.items()}, flush=True)
     for run, results in by_run.items():
         means = {key: statistics.mean(result[key] for result in results) for key in results[0]}
-        print(f"{run:7} {means['accuracy']:.1%} in {means['seconds']:.1f} s")
+        print(f"{run:7} {means['accuracy']:.1%} in {means['seconds']:.1f} s", end=" ")
+        print(f"({means['CPU seconds']:.1f} s of CPU time)")
 
 
 RUNS = {"ours": ours, "fastai": fastai}

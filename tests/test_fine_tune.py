@@ -156,7 +156,7 @@ def test_the_better_stage_is_kept_and_a_second_call_repeats_nothing(export, tmp_
     for again in (call(), itk.Run.open(tmp_path / "run").learner()):
         assert same_weights(again.model, learn.model) and len(again.run.records) == 2
         assert again.temperature == learn.temperature != 1
-        assert all(weight.requires_grad for weight in again.model.parameters()) == pays
+        assert next(again.model.parameters()).requires_grad == pays
 
 
 def test_the_command_line_fine_tunes_dinov2_and_scores_its_export(tmp_path, capsys):

@@ -25,6 +25,7 @@ from .backbones import DEFAULT_MODEL, Backbone, freeze_body
 from ..models.heads import layer_groups, layerwise_lr_scales
 from ..optim.schedules import one_cycle
 from ..train.learner import Learner
+from ..train.loop import DivergenceError
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #fe94ba4d
 _CHOOSE_THE_LAYOUT = {"label_pattern", "valid_folder", "test_folder", "classes", "exclude"}
@@ -36,9 +37,9 @@ def _open_data(folder: StrPath, backbone: Backbone, given: Mapping[str, Any]) ->
 
 
 def _lr_scales(model: nn.Module) -> dict[str, float]:
-    """For a peak of `_LR`. A transformer bears a twentieth of the rate of a BatchNorm network."""
+    """For a peak of `_LR`, of which the body gets a small part: it must not outrun its head."""
     scales, heads = layerwise_lr_scales(model, 0.1), layer_groups(model)[-1]
-    body = 1 if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()) else 0.05
+    body = 0.5 if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()) else 0.03
     return {
         prefix: scale if f"{heads[0]}.".startswith(f"{prefix}.") else float(f"{scale * body:.3g}")
         for prefix, scale in scales.items()
@@ -56,24 +57,35 @@ def _may_pay(learn: Learner) -> bool:
     return _score(learn) < (_GOOD if len(learn.data.train.indices) >= _MANY_IMAGES else _POOR)
 
 
+def _back_to_the_head(learn: Learner, outcome: str) -> str:
+    learn.undo()
+    freeze_body(learn.model)
+    return f"Unfreezing {outcome}, so it was undone."
+
+
 def _try_unfreezing(learn: Learner, epochs: int | None) -> str:
     """Train everything, and keep that if it validates better. Returns what happened, in words."""
     head_fit, before = learn.run.fits[0], _score(learn) if learn.validates else -math.inf
     if any(fit.parent == head_fit.number for fit, _ in learn.run.undone):
         return "Unfreezing was tried in this run, and undone."
     epochs = epochs or min(10, max(3, math.ceil(_FEWEST_STEPS / learn.steps_per_epoch)))
-    learn.model.requires_grad_(True)
+    for layer in learn.model.modules():
+        for weight in layer.parameters(recurse=False):
+            weight.requires_grad_(not isinstance(layer, nn.BatchNorm2d))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This fit ended far worse")
-        learn.fit(epochs, one_cycle(_LR, pct_start=0.15), resume=learn.run_dir is not None)
+        try:
+            learn.fit(epochs, one_cycle(_LR, pct_start=0.15), resume=learn.run_dir is not None)
+        except DivergenceError:
+            return _back_to_the_head(learn, "diverged")
+    if not learn.position.finished:
+        return "Unfreezing was stopped. learn.resume() goes on, and learn.undo() goes back."
     if not learn.validates:
         return "The whole network was trained."
     if (after := _score(learn)) > before:
         learn.calibrate()
         return f"Unfreezing raised that to {after:.1%}, and is kept."
-    learn.undo()
-    freeze_body(learn.model)
-    return f"Unfreezing gave {after:.1%}, so it was undone."
+    return _back_to_the_head(learn, f"gave {after:.1%}")
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #22d60808
 def fine_tune(
