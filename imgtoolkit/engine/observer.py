@@ -73,6 +73,7 @@ _FLAT_BELOW |= dict.fromkeys(("silu", "mish", "elu", "selu", "celu", "softplus")
 # Beyond these, the slope is under a twentieth of the steepest.
 _FLAT_BEYOND = {"tanh": 2.2, "sigmoid": 4.4, "hardsigmoid": 3}
 _FUNCTIONS = {*_FLAT_BELOW, *_FLAT_BEYOND, "hardtanh"}
+_ENOUGH_PLACES = 200
 
 
 @dataclass
@@ -84,6 +85,7 @@ class Units:
     ndim: int
     places: int  # values per unit
     flat: NDArray[Any]  # for each unit, the share of its inputs that were flat
+    far: NDArray[Any]  # the same, less the units that more samples might bring to life
     all_zero: bool
 
     @property
@@ -99,6 +101,7 @@ class Units:
             weights = (self.places, other.places)
             pair = np.stack([self.flat, other.flat])
             self.flat = np.average(pair, 0, weights) if self.saturates else pair.min(0)
+            self.far = np.minimum(self.far, other.far)
             self.places, self.all_zero = sum(weights), self.all_zero and other.all_zero
 
 
@@ -106,16 +109,20 @@ def _units(function: str, x: Tensor, fed_by: str, source: nn.Module | None) -> U
     width = getattr(source, "out_features", None) or getattr(source, "normalized_shape", [0])
     last = x.ndim < 3 or width in (x.shape[-1], x.shape[-1:])
     rows = (x if last else x.movedim(1, -1)).unsqueeze(0)
-    over = tuple(range(rows.ndim - 1))
+    over, places = tuple(range(rows.ndim - 1)), x.numel() // rows.shape[-1]
     if function in _FLAT_BEYOND:
-        flat, all_zero = (rows.abs() > _FLAT_BEYOND[function]).float().mean(over), False
+        far = flat = (rows.abs() > _FLAT_BEYOND[function]).float().mean(over)
+        all_zero = False
     else:
         highest = rows.amax(over)
         flat = highest <= _FLAT_BELOW[function]
-        flat |= function == "relu6" and rows.amin(over) >= 6
+        margin = (highest - rows.amin(over)) / 2 if places < _ENOUGH_PLACES else 0
+        far = highest + margin <= _FLAT_BELOW[function]
+        if function == "relu6":
+            flat, far = (own | (rows.amin(over) >= 6) for own in (flat, far))
         all_zero = not highest.any() and not x.any()
-    places = x.numel() // rows.shape[-1]
-    return Units(function, fed_by, x.ndim, places, flat.float().cpu().numpy(), all_zero)
+    shares, sure = (own.float().cpu().numpy() for own in (flat, far))
+    return Units(function, fed_by, x.ndim, places, shares, sure, all_zero)
 
 # %% ../../nbs/engine/observer.ipynb #4457057f
 MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..analysis.checks.findings import Diagnosis
 from ..analysis.layer_health import HEALTH_LABELS, health_values
 from ..core.arguments import check_choice, check_number
 from imgtoolkit.core.distributed import (
@@ -51,6 +52,7 @@ from ..runs.store import RunStore
 from .callbacks.base import Callback, checked_callbacks
 from .callbacks.logger import loggers_for
 from .callbacks.progress import LiveProgress, default_progress
+from .checking import check
 from .hooks import Hooks
 from .jobs import Speed
 from .lr_find.finder import Finder, SweepProgress, check_sweep
@@ -728,6 +730,17 @@ class Learner:
         inputs = [x[:n] if isinstance(x, Tensor) else x for x in step.inputs]
         return inputs[0] if len(inputs) == 1 else tuple(inputs)
 
+    def check(self) -> Diagnosis:
+        """Run a few batches on a copy of the weights, and say what would keep them from training.
+
+        Each finding names the layer, the evidence and the remedy. `.frame` is empty if all is well.
+
+        Example:
+            >>> findings = learn.check().frame
+        """
+        with self._steering.jobs.running("check"):
+            return check(self._setup, self._steering.hooks, bool(self.history.step_rows))
+
     def layer_values(self, name: str) -> LayerValues:
         """What `watch=True` last measured of each layer, as `draw` colours it.
 
@@ -783,6 +796,7 @@ class Learner:
         with jobs.running("lr_find"), jobs.deferred_interrupt(message):
             shown = SweepProgress(on_update is None and bool(self.progress) and in_notebook())
             finder = Finder(self._setup, hooks, jobs, (start, end), on_update or shown)
+            finder.has_history = bool(self.history.step_rows)
             self.sweep = sweep = finder.run(steps, repeats, trials)
         if on_update is None:
             shown.close(sweep)

@@ -33,6 +33,7 @@ from ..runs.best import keep_if_best
 from ..runs.history import History
 from .callbacks.base import Callback
 from .callbacks.watching import is_watched
+from .checking import examination_of, warn_of
 from .checkpointing import Checkpointer
 from .hooks import EPOCH, ValueLog, epoch_means
 from .jobs import Jobs, Speed
@@ -172,7 +173,7 @@ class Loop:
                 waited, self.is_between_steps = timer(), False
                 lr, momentum = driver.before_step(at)
                 self.log.index, callbacks = fit.first_step + at.step, self.hooks.all
-                self._ask_for_reading(self.log.index)
+                self._ask_to_watch(self.log.index)
                 loss, samples = setup.engine.train_step(
                     [batch for _, batch in group],
                     setup.loss,
@@ -195,8 +196,11 @@ class Loop:
                     return stop or None
         return False
 
-    def _ask_for_reading(self, index: int) -> None:
+    def _ask_to_watch(self, index: int) -> None:
         at, settings = self.at, self.setup.settings
+        if at.step == 0 and self.saver.fit.number == 0:
+            examination = examination_of(self.setup, has_history=False)
+            self.hooks.watch.examine(self.setup.engine, examination, warn_of)
         per_epoch = -(-at.batches // settings.accumulate)
         steps = at.step_at_epoch + (at.epochs - at.epoch) * per_epoch
         if settings.watch and is_watched(at.step, steps):

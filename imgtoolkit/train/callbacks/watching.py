@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...analysis.checks.examination import Examination
 from ...core.state import preserve_model, preserve_rng
 from ...engine.engine import Engine
 from ...engine.observer import Observer, total_norm
@@ -41,22 +42,33 @@ def _minds_hooks(engine: Engine) -> bool:
 
 
 class Watch(Callback):
-    """Measures the next step if it was asked to, and otherwise does nothing."""
+    """Measures or examines the next step if it was asked to, and otherwise does nothing."""
 
     def __init__(self) -> None:
         self._engine: Engine | None = None
         self._observer: Observer | None = None
         self._keep: Callable[[LayerReading], object] | None = None
+        self._examining: tuple[Examination, Callable[[Examination], object]] | None = None
         self._before: dict[str, list[tuple[Tensor, Tensor]]] = {}
+
+    def examine(
+        self, engine: Engine, examination: Examination, judge: Callable[[Examination], object]
+    ) -> None:
+        """Fill `examination` from the next step, and `judge` it before the optimiser moves."""
+        self._engine, self._observer = engine, examination.observer
+        self._examining = examination, judge
 
     def measure(self, engine: Engine, keep: Callable[[LayerReading], object]) -> None:
         """Give `keep` a reading of the next step."""
-        self._engine, self._observer, self._keep = engine, Observer(engine.model), keep
+        self._engine, self._keep = engine, keep
+        self._observer = self._observer or Observer(engine.model)
 
     def forward_pass(self, inputs: list[Any]) -> AbstractContextManager[None]:
         """The context in which the engine runs the model."""
         if not (self._engine and self._observer):
             return nullcontext()
+        if self._examining:
+            self._examining[0].note_inputs(inputs)
         if not _minds_hooks(self._engine):
             return self._observer.forward_pass()
         with (
@@ -70,13 +82,19 @@ class Watch(Callback):
                 self._engine.forward(copies)
         return nullcontext()
 
+    def after_loss(self, learn: LearnerView) -> None:
+        if self._examining:
+            self._examining[0].note_loss(learn.step)
+
     def after_backward(self, learn: LearnerView) -> None:
-        if observer := self._observer:
+        if self._examining:
+            examination, judge = self._examining
+            examination.note_gradients()
+            judge(examination)
+        if (observer := self._observer) and self._keep:
             observer.note_gradients()
             self._before = {
-                name: [
-                    (weight, weight.detach().clone()) for weight in observer.weights[name].values()
-                ]
+                name: [(x, x.detach().clone()) for x in observer.weights[name].values()]
                 for name in observer.gradients
             }
 
@@ -89,7 +107,8 @@ class Watch(Callback):
                     updates[name] = step / size if math.isfinite(size) else math.inf
             self._observer.pool_processes()
             self._keep(self._observer.reading(updates))
-            self.after_fit(learn)
+        self.after_fit(learn)
 
     def after_fit(self, learn: LearnerView) -> None:
-        self._engine, self._observer, self._keep, self._before = None, None, None, {}
+        self._engine = self._observer = self._keep = self._examining = None
+        self._before = {}

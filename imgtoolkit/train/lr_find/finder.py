@@ -11,7 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -20,18 +20,20 @@ import numpy as np
 import pandas as pd
 from torch.optim import Optimizer
 
+from ...analysis.checks.examination import Examination
+from ...analysis.checks.findings import Finding
 from ...core.arguments import check_choice, check_number
-from ...core.distributed import on_any_rank, sum_over_ranks, world
+from ...core.distributed import gather, on_any_rank, sum_over_ranks, world
 from ...core.notebook import running_cell
-from ...core.state import cpu_copy, preserve_model, seed_everything
+from ...core.state import preserve_model, seed_everything
 from ...engine.engine import with_loss
 from ...engine.epochs import ResumableLoader
 from ...engine.readings import LayerReading
 from ...optim.driver import RateDriver
 from ...optim.ranger import Ranger
-from ..callbacks.base import STEP_HOOKS, Callback, has_hook
+from ..borrowing import borrowed_callbacks
 from ..callbacks.progress import Throttle, updatable_output
-from ..drift import AttributeState, read_values, set_values
+from ..checking import examination_of
 from ..hooks import Hooks
 from ..jobs import Jobs
 from .sweep import Sweep
@@ -54,29 +56,6 @@ def _scratch_optimizer(setup: Setup) -> Iterator[Optimizer]:
         for group, own in zip(optimizer.param_groups, groups, strict=True):
             group.update(own)
         setup.engine.scaler.load_state_dict(scale)
-
-
-@contextmanager
-def _borrowed_callbacks(setup: Setup, hooks: Hooks) -> Iterator[list[Callback]]:
-    """Those that shape the step, since the loss must be the fit's. They get their state back."""
-    callbacks: list[Any] = [callback for callback in hooks.all if has_hook(callback, *STEP_HOOKS)]
-    values, own = read_values(setup), [getattr(callback, "__dict__", {}) for callback in callbacks]
-    attributes = [dict(held) for held in own]
-    hooks.call(callbacks, "before_fit")
-    holders = [
-        c if hasattr(c, "state_dict") else AttributeState(c, (), setup.engine.device)
-        for c in callbacks
-    ]
-    states = [cpu_copy(holder.state_dict()) for holder in holders]
-    try:
-        yield callbacks
-    finally:
-        hooks.step = None
-        hooks.call(callbacks, "after_fit")
-        for holder, state, held, before in zip(holders, states, own, attributes, strict=True):
-            holder.load_state_dict(state)
-            held.update(before)  # what `before_fit` itself has replaced
-        set_values(setup, values)
 
 
 def _endless(loader: ResumableLoader, seed: tuple[int, ...]) -> Generator[Any, None, None]:
@@ -119,14 +98,17 @@ class Finder:
     on_step: OnUpdate
     rows: list[tuple[int, float, float]] = field(default_factory=list)
     trials: list[tuple[float, float]] = field(default_factory=list)
+    has_history: bool = False
     diverged: bool = False
+    findings: list[Finding] = field(default_factory=list)
     readings: dict[float, LayerReading] = field(default_factory=dict)
 
     def so_far(self) -> Sweep:
         """The result, as far as it has got."""
         frame = pd.DataFrame(self.rows, columns=["repeat", "lr", "loss"])
         trials = pd.DataFrame(self.trials, columns=["lr", "loss"], dtype=float)
-        return Sweep(frame, self.limits, self.diverged, trials, readings=dict(self.readings))
+        sweep = Sweep(frame, self.limits, self.diverged, trials)
+        return replace(sweep, readings=dict(self.readings), findings=self.findings)
 
     @property
     def stopped(self) -> bool:
@@ -143,11 +125,13 @@ class Finder:
             preserve_model(with_loss(engine.model, setup.loss)),
             setup.training(self.hooks.change_the_loss),
             _scratch_optimizer(setup) as optimizer,
-            _borrowed_callbacks(setup, self.hooks) as callbacks,
+            borrowed_callbacks(setup, self.hooks) as callbacks,
             closing(_endless(loader, seed)) as batches,
         ):
             seed_everything(*seed, world().rank)
             driver, notify = RateDriver(optimizer), partial(self.hooks.call, callbacks)
+            if not self.rows:
+                watch.examine(engine, examination_of(setup, self.has_history), self._note_findings)
             for lr in lrs:
                 driver.set(lr)
                 group = list(islice(batches, setup.settings.accumulate))
@@ -160,6 +144,9 @@ class Finder:
                 yield float(sum_over_ranks(loss.cpu(), engine.device)) / world().size
                 if self.stopped:
                     return
+
+    def _note_findings(self, examination: Examination) -> None:
+        self.findings = gather(examination.findings(swapping=True))[0]
 
     def _sweep(self, steps: int, repeat: int) -> None:
         lrs, seen = np.geomspace(*self.limits, steps).tolist(), []
@@ -221,5 +208,5 @@ class SweepProgress:
         if self._show:
             self._show(sweep.html())
             sweep.drawn_in = running_cell()
-        elif sweep.problem:
+        elif sweep.problem or sweep.findings:
             warnings.warn(repr(sweep), stacklevel=3)

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ...analysis.checks.findings import Finding
 from ...analysis.layer_health import Break, first_break
 from ...core.notebook import running_cell
 from ...engine.readings import LayerReading, readings_table
@@ -75,7 +76,7 @@ def _read(decades: Values, losses: Values, smooth: Values, diverged: bool) -> Re
         return Reading(
             None,
             "The loss is flat. "
-            "Try a higher end=, or more steps=, and check that the model can learn.",
+            "Try a higher end=, or more steps=, and see by learn.check() that the model can learn.",
         )
     if not diverged and rise < max(clear / 2, 0.1 * drop):
         return Reading(None, "The loss had not turned up when the sweep ended. Try a higher end=.")
@@ -110,6 +111,7 @@ class Sweep:
     trials: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["lr", "loss"]))
     drawn_in: str | None = None  # the cell that has its live plot
     readings: dict[float, LayerReading] = field(default_factory=dict)  # by rate
+    findings: list[Finding] = field(default_factory=list)  # of a look at the first step
 
     @property
     def layers(self) -> pd.DataFrame:
@@ -137,6 +139,9 @@ class Sweep:
 
     @cached_property
     def _guess(self) -> Reading:
+        if hopeless := [own for own in self.findings if own.kind in ("ignores_input", "nan")]:
+            advice = "No learning rate can mend that: run learn.check()."
+            return Reading(None, f"{hopeless[0].message} {advice}")
         lrs, losses, smooth = (self.curve[name].to_numpy() for name in ("lr", "loss", "smooth"))
         return _read(np.log10(lrs), losses, smooth, self.diverged)
 
@@ -232,6 +237,9 @@ class Sweep:
             return f"No suggestion. {self.problem}"
         low, high = self.range
         basis = f"after {len(self.trials)} trial fits" if self._verdict else "from the sweep alone"
-        return (
+        text = (
             f"Suggested learning rate: {self.suggestion:.2g} (try {low:.2g} to {high:.2g}), {basis}"
+        )
+        return text + "".join(
+            f". But run learn.check() first. {x.message}" for x in self.findings[:1]
         )
