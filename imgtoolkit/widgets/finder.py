@@ -19,11 +19,12 @@ from ..train.lr_find.sweep import Sweep
 from ..viz.chart import Chart, Pane, Scale, Series
 from ..viz.labels import number_text
 from ..viz.plots import colour, sweep_limits
-from .controls import number_field, row, show
+from .controls import dropdown, number_field, row, show
+from .health import HEALTH_CHOICES, SweepDiagram, watch_box
 from .jobs import Job, LearnerPanel, take_over, worker_of
 from .notices import heading_html, note_html, warning_html
 from .upcoming import Upcoming, choose_lr, chosen_lr
-from .view import View
+from .view import Message, View
 
 # %% ../../nbs/widgets/finder.ipynb #0ee1be76
 def sweep_chart(sweep: Sweep, chosen: float | None, *, running: bool = False) -> Chart:
@@ -95,9 +96,11 @@ class LRFinder(LearnerPanel):
         show(self.span, False)
         self.bind(self.span, self._set_decades)
         self.job, self.verdict = Job(self, "lr_find", "Run sweep", self.run), w.HTML()
-        self.view = View(
-            self.acting(lambda click: self._choose(click["lr"])), ["view", "scales", "sweep"]
-        )
+        self.view = View(self.acting(self._receive), ["view", "scales", "sweep"])
+        self.watch, self.color_by = watch_box(self), dropdown("Colour by", HEALTH_CHOICES, 120)
+        self.bind(self.color_by, lambda _: None)
+        self.layers, self.first_break, self._picture = SweepDiagram(), w.HTML(), View()
+        self._pointed: float | None = None
         self._chart: Chart | None = None
         self.bind(self.rate, self._choose)
         self.bind_trait("lr", lambda lr: None if lr is None else self._choose(lr))
@@ -107,13 +110,13 @@ class LRFinder(LearnerPanel):
             self.steps,
             self.repeats,
             self.trials,
+            self.watch,
             self.job.start_button,
             self.job.stop_button,
             self.span,
         )
-        self.lay_out(
-            [settings, self.job.message, self.view, self.verdict, row(self.rate), self.message]
-        )
+        results = [self.view, self.verdict, row(self.rate, self.color_by), self.message]
+        self.lay_out([settings, self.job.message, *results, self.first_break, self._picture])
 
     @property
     def sweep(self) -> Sweep | None:
@@ -144,6 +147,11 @@ class LRFinder(LearnerPanel):
     def _set_decades(self, powers: tuple[int, int]) -> None:
         self.start.value, self.end.value = (10.0**power for power in powers)
 
+    def _receive(self, message: Message) -> None:
+        self._pointed = message.get("pointed")
+        if "lr" in message:
+            self._choose(message["lr"])
+
     def _choose(self, lr: float) -> None:
         check_number("lr", lr, 1e-20)
         choose_lr(self.shown, lr)
@@ -154,6 +162,7 @@ class LRFinder(LearnerPanel):
         return (
             self.job.state(),
             id(self.sweep),
+            self.shown.watch,
             under_way,
             chosen_lr(self.shown),
             bool(Upcoming(self.shown).fit),
@@ -165,7 +174,8 @@ class LRFinder(LearnerPanel):
         so_far = worker_of(self.learn).sweep_so_far
         sweep = so_far() if so_far else self.sweep
         self._chart = sweep_chart(sweep, self.lr, running=bool(so_far)) if sweep else None
-        self.view.html = self._chart.html() if self._chart else ""
+        chart = self._chart.html() if self._chart else ""
+        self.view.html = f"<div data-watched>{chart}</div>" if sweep and sweep.readings else chart
         if sweep is None:
             self.verdict.value = note_html("Run a sweep, then click the curve or type a rate.")
         elif so_far:
@@ -179,10 +189,30 @@ class LRFinder(LearnerPanel):
             self.verdict.value += note_html(
                 f"Fit {fit.number + 1} is unfinished. A rate chosen here is for its rest."
             )
+        self._draw_layers(sweep, running=bool(so_far))
+
+    def _draw_layers(self, sweep: Sweep | None, *, running: bool) -> None:
+        self.watch.value, is_watched = self.shown.watch, bool(sweep and sweep.readings)
+        show(self.color_by, is_watched)
+        if self.watch.value or is_watched:
+            self.layers.prepare(self.learn)
+        if not (sweep and is_watched):
+            self._picture.html = self.first_break.value = ""
+            return
+        lr = self._pointed or (None if running else self.lr) or max(sweep.readings)
+        self._picture.html = self.layers.html(sweep, lr, self.color_by.value)
+        found = "" if running else str(sweep.first_break or "No layer broke.")
+        self.first_break.value = heading_html(found) + note_html(
+            "Move along the curve to see the layers as they were at each rate."
+        )
 
     @property
     def saved_html(self) -> str:
-        return str(self._chart.images() + self.verdict.value) if self._chart else ""
+        return (
+            str(self._chart.images() + self.verdict.value + self.first_break.value)
+            if self._chart
+            else ""
+        )
 
 
 def lr_finder(learn: Learner) -> LRFinder:

@@ -17,16 +17,21 @@ import traitlets
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ..analysis.layer_health import health_values
 from ..core.arguments import nearest_hint
 from ..diagram.captions import facts
 from ..diagram.diagram import Diagram, depth_of, outline_of
 from ..diagram.outline import Layer, Outline
+from ..diagram.values import Homes, LayerValues, Shading
+from ..engine.readings import LayerReading
+from ..train.learner import Learner
 from ..viz.flowchart import shorten
 from ..viz.labels import number_text
 from ..viz.tables import as_text_block, text_html
 from .base import Panel
 from .controls import button, dropdown, row, text_field
-from .notices import warning_html
+from .health import HEALTH_CHOICES, known_to, layer_curves_html
+from .notices import note_html, warning_html
 from .view import Message, View
 
 # %% ../../nbs/widgets/network.ipynb #972bb6fd
@@ -78,6 +83,7 @@ def _matches(layer: Layer, query: str) -> bool:
 
 # %% ../../nbs/widgets/network.ipynb #cbc632e6
 _MAX_LISTED, _WIDEST = 1000, 860
+_HEALTH = [name for _, name in HEALTH_CHOICES]
 
 
 class NetworkExplorer(Panel):
@@ -87,14 +93,17 @@ class NetworkExplorer(Panel):
     opened = traitlets.Unicode("", help="The path of the block in view; empty for the model.")
     depth = traitlets.Int(0, min=0, help="Levels in the flat view; 0 for the overview.")
     direction = traitlets.Enum(["LR", "TB"], "LR")
-    color_by = traitlets.Enum(["type", "params", "flops"], "type")
+    color_by = traitlets.Enum(["type", "params", "flops", *_HEALTH], "type")
     search = traitlets.Unicode("")
     diagram: Diagram
 
-    def __init__(self, measuring: Callable[[], Measurement]) -> None:
+    def __init__(
+        self, measuring: Callable[[], Measurement], shown: Callable[[], Learner] | None = None
+    ) -> None:
         first = measuring()
         super().__init__()
         self._measuring: Callable[[], Measurement] | None = measuring
+        self._shown, self._was_watched = shown, False
         self._width, self._drawing = _WIDEST, object()
         self._controls = {
             "depth": dropdown("Depth", [], 100),
@@ -113,7 +122,7 @@ class NetworkExplorer(Panel):
             self.acting(lambda _: self.refresh()),
             "Use the model's present weights",
         )
-        self._warning, self._details = w.HTML(), w.HTML()
+        self._warning, self._details, self._curves = w.HTML(), w.HTML(), View()
         self._picture = View(self.acting(self._receive), ["view", "explorer"])
         self._take(first)
         for name, control in self._controls.items():
@@ -125,7 +134,9 @@ class NetworkExplorer(Panel):
             "selected", lambda path: None if path in self.diagram.drawn else self._reveal(path)
         )
         rows = row(*self._controls.values()), row(self._list, self._open, self._up, again)
-        self.lay_out([*rows, self.message, self._warning, self._details, self._picture])
+        self.lay_out(
+            [*rows, self.message, self._warning, self._details, self._picture, self._curves]
+        )
 
     @traitlets.validate("selected", "opened")
     def _check_path(self, proposal: Any) -> Any:
@@ -144,7 +155,41 @@ class NetworkExplorer(Panel):
     def _check_color(self, proposal: Any) -> Any:
         if proposal["value"] == "flops" and not self._outline.measured:
             raise ValueError("color_by='flops' needs an example.")
+        if proposal["value"] in _HEALTH and not self._is_watched:
+            raise ValueError(
+                f"color_by={proposal['value']!r} needs the workbench of a Learner with watch=True."
+            )
         return proposal["value"]
+
+    @property
+    def _readings(self) -> dict[int, LayerReading]:
+        return self._shown().history.readings.copy() if self._shown else {}
+
+    @property
+    def _is_watched(self) -> bool:
+        return bool(self._shown and (self._shown().watch or self._readings))
+
+    def _health(self) -> LayerValues | None:
+        if self.color_by not in _HEALTH:
+            return None
+        if not (self._shown and self._readings):
+            return health_values([], self.color_by, "once a fit has begun")
+        return known_to(self._outline, self._shown().layer_values(self.color_by))
+
+    @property
+    def watched_layer(self) -> str | None:
+        """The module whose curves are shown: the selected one, or a block's worst member."""
+        if self.selected is None:
+            return None
+        layer, values = self._layers[self.selected], self._health()
+        if self.selected in self.diagram.drawn:
+            return self.diagram.worst(self.selected) or layer.module
+        worst = values and Shading(values, Homes(self._outline)).reading(layer.walk())
+        return worst[0] if worst else layer.module
+
+    def state(self) -> object:
+        last = sorted(self._readings.items())[-1:]
+        return self._is_watched, last, self._shown and self._shown().position.finished
 
     @property
     def matches(self) -> list[str]:
@@ -191,8 +236,16 @@ class NetworkExplorer(Panel):
             self.depth, self._drawing = self.depth, object()
             levels = [(str(n), n) for n in range(1, depth_of(self._outline.root) + 1)]
             self._controls["depth"].options = [("overview", 0), *levels]
-            costs = [("type", "type"), ("parameters", "params"), ("FLOPs", "flops")]
-            self._controls["color_by"].options = costs[: 2 + self._outline.measured]
+
+    def _offer_colors(self) -> None:
+        is_watched = self._is_watched
+        costs = [("type", "type"), ("parameters", "params"), ("FLOPs", "flops")]
+        choices = (*costs[: 2 + self._outline.measured], *HEALTH_CHOICES * is_watched)
+        if choices != tuple(self._controls["color_by"].options):
+            self._controls["color_by"].options = choices
+        if is_watched != self._was_watched and self.color_by in ("type", *_HEALTH):
+            self.color_by = "dead" if is_watched else "type"
+        self._was_watched = is_watched
 
     def _set(self, name: str, value: object) -> None:
         with self.drawing():
@@ -233,21 +286,27 @@ class NetworkExplorer(Panel):
         self._set("opened", self._parents.get(inner.path, ""))
 
     def _draw_diagram(self) -> None:
-        drawing = self.opened, self.depth, self.direction, self.color_by, self.search, self._width
+        values = self._health()
+        look = "values" if values else self.color_by
+        drawing = self.opened, self.depth, self.direction, look, self.search, self._width
         if drawing != self._drawing:
             self.diagram = Diagram(
                 self._outline,
                 depth=self.depth or None,
                 direction=self.direction,
-                color_by=self.color_by,
+                color_by=values or self.color_by,
                 width=self._width,
                 scope=self._layers[self.opened],
                 marked={self._layers[path] for path in self.matches},
             )
             self._layers |= self.diagram.drawn
             self._drawing, self._html = drawing, self.diagram.html()
+        elif values:
+            self.diagram = self.diagram.recolor(values)
+            self._html = self.diagram.html()
 
     def redraw(self) -> None:
+        self._offer_colors()
         self._draw_diagram()
         for name, control in self._controls.items():
             control.value = getattr(self, name)
@@ -271,6 +330,10 @@ class NetworkExplorer(Panel):
         self._details.value = _details_html(
             layer, self._outline.measured, bool(self._outline.root.stats)
         )
+        readings, name = self._readings, self.watched_layer
+        curves = "" if name is None else layer_curves_html(readings, name)
+        hint = note_html("Click a layer for its curves and histograms." * bool(readings))
+        self._curves.html = curves or hint
 
     @property
     def saved_html(self) -> str:
@@ -278,7 +341,7 @@ class NetworkExplorer(Panel):
 
     def close(self) -> None:
         super().close()
-        self._measuring = None
+        self._measuring = self._shown = None
 
 # %% ../../nbs/widgets/network.ipynb #219fb5e2
 def network_explorer(model: nn.Module, example: Any = None) -> NetworkExplorer:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..train.learner import Learner
 from ..viz.images import ImageGrid, tensor_pixels
+from .health import watch_box
 from .jobs import LearnerPanel, any_busy, is_unloaded
 from .network import Measurement, NetworkExplorer, measure
 from imgtoolkit.widgets.notices import (
@@ -91,7 +92,8 @@ class NetworkTab(LearnerPanel):
         super().__init__(learn)
         self.explorer: NetworkExplorer | None = None
         self.note, self._box, self._showing = w.HTML(), w.VBox(), object()
-        self.lay_out([self.note, self.message, self._box])
+        self.watch = watch_box(self)
+        self.lay_out([self.note, self.watch, self.message, self._box])
 
     def _measure(self) -> Measurement:
         learn = self.learn
@@ -114,13 +116,15 @@ class NetworkTab(LearnerPanel):
         )
 
     def state(self) -> object:
-        return id(self.learn), any_busy(), self._is_current(), self.hidden, id(self._showing)
+        showing = self._is_current(), self.hidden, id(self._showing)
+        return id(self.learn), any_busy(), self.shown.watch, showing
 
     def redraw(self) -> None:
         known, idle = _MEASURED.get(self.learn), not any_busy()
+        self.watch.value = self.shown.watch
         try:
             if self.explorer is None and (idle or known):
-                self.explorer = NetworkExplorer(self._measure)
+                self.explorer = NetworkExplorer(self._measure, lambda: self.shown)
                 self._box.children = (self.explorer,)
             elif (
                 self.explorer
@@ -138,6 +142,10 @@ class NetworkTab(LearnerPanel):
         if not isinstance(self._showing, _Measured):
             return note_html(WAITING)
         stale = "" if self._is_current() else "The model has changed since."
+        if self.shown.job == "fit" and self.shown.watch:
+            return note_html(
+                f"Colours and curves are live. The details show the model {self._showing.when}."
+            )
         if is_unloaded(self.learn):
             stale = "These are not the saved run's weights, which a button such as Resume loads."
         return note_html(f"The model {self._showing.when}.") + warning_html(stale)
