@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.distributed import gather
@@ -31,7 +32,13 @@ _SAMPLED = 1024
 def float_tensor(value: Any) -> Tensor | None:
     """`value`, or its first item, detached; None unless that is a plain tensor of real numbers."""
     value = value[0] if isinstance(value, tuple | list) and value else value
-    is_plain = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+    if (
+        not isinstance(value, Tensor)
+        or torch.compiler.is_compiling()
+        or is_functorch_wrapped_tensor(value)
+    ):
+        return None
+    is_plain = value.layout == torch.strided and not (value.is_nested or value.is_meta)
     return value.detach() if is_plain and value.is_floating_point() and value.numel() else None
 
 
@@ -214,7 +221,11 @@ class Observer:
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
         self._running.append(name)
-        if (function := _own_function(module)) and (x := float_tensor(args)) is not None:
+        if (
+            (function := _own_function(module))
+            and (x := float_tensor(args)) is not None
+            and x.ndim > 1
+        ):
             self._count(name, function, x)
         if self.first_input is None and isinstance(module, MATRIX_LAYERS):
             self.first_input = x.clone() if (x := float_tensor(args)) is not None else None

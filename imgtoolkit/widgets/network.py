@@ -330,8 +330,8 @@ class NetworkExplorer(Panel):
         self._details.value = _details_html(
             layer, self._outline.measured, bool(self._outline.root.stats)
         )
-        readings, name = self._readings, self.watched_layer
-        curves = "" if name is None else layer_curves_html(readings, name)
+        readings, watched = self._readings, self.watched_layer
+        curves = "" if watched is None else layer_curves_html(readings, watched)
         hint = note_html("Click a layer for its curves and histograms." * bool(readings))
         self._curves.html = curves or hint
 

@@ -190,6 +190,8 @@ class Examination:
                 continue
             where = f"the {units.function} after {named(units.fed_by)}"
             where = where if name == units.fed_by else f"{named(name)}, {where},"
+            feeding = self.observer.weights.get(units.fed_by, {}).values()
+            needed = _DEAD if any(id(x) in self._trained for x in feeding) else 1
             remedy = f"Look at the bias and the weights of {named(units.fed_by)}"
             if units.saturates and units.dead > _SATURATED:
                 evidence = f"{units.dead:.0%} of the inputs of {where} are where it is flat"
@@ -197,7 +199,7 @@ class Examination:
                 found.setdefault(name, Finding("saturated", name, message))
             elif (
                 not units.saturates
-                and units.far.mean() >= _DEAD
+                and units.far.mean() >= needed
                 and count >= 4
                 and units.places >= 8
             ):
