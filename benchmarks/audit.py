@@ -27,7 +27,7 @@ def cleanlab_flags(data: itk.ImageData, inverse_strength: float) -> set[str]:
     features = torch.cat([embed(engine, _reloaded(own, options), data.root) for own in loaders])
     labels = np.concatenate([own.labels for own in loaders])
     head, folds = (
-        LogisticRegression(C=inverse_strength),
+        LogisticRegression(C=inverse_strength, max_iter=500),
         StratifiedKFold(shuffle=True, random_state=0),
     )
     chances = cross_val_predict(head, normalize(features), labels, cv=folds, method="predict_proba")

@@ -138,7 +138,7 @@ def _pretrained_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any
         epochs=args.epochs,
         data_options=options,
     )
-    _say(learn.data, *learn.data.notes)
+    _say(learn.data)
     return learn
 
 

@@ -467,3 +467,10 @@ def test_a_models_own_train_method_is_respected():
     model = FixedStatistics(nn.Linear(8, 3), nn.BatchNorm1d(3), nn.BatchNorm1d(3))
     itk.Learner(model, (points(), None), **PLAIN).fit(1)
     assert [int(norm.num_batches_tracked) for norm in list(model)[1:]] == [0, 6]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_trains():
+    model = torch.jit.script(point_learner().model)
+    learn = itk.Learner(model, (points(), points(41)), progress=False, precision="fp32")
+    assert learn.fit(3, 0.05).frame["accuracy"].iloc[-1] > 0.5

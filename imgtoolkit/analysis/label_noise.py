@@ -9,15 +9,12 @@ __all__ = ['chance_of_a_wrong_label']
 import math
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 # %% ../../nbs/analysis/label_noise.ipynb #6f30e35b
-def chance_of_a_wrong_label(logits: Tensor, labels: Tensor) -> Tensor:
-    """For each class number in `labels`, or each cell of N×C zeros and ones."""
-    if labels.ndim == 2:
-        pairs = F.pad(logits.reshape(-1, 1), (1, 0))
-        return chance_of_a_wrong_label(pairs, labels.long().flatten()).view_as(labels)
+def _by_random_swaps(logits: Tensor, labels: Tensor) -> Tensor:
     others, fits = max(1, logits.shape[1] - 1), list[tuple[float, Tensor]]()
     # If the head is about equally sure of every image, its doubt and noise explain the labels
     # equally well. With no image near a boundary, it is noise, so low temperatures are preferred.
@@ -34,3 +31,33 @@ def chance_of_a_wrong_label(logits: Tensor, labels: Tensor) -> Tensor:
         fit = float((right + wrong).log().sum()) - preference * math.log(temperature)
         fits.append((fit, chances))
     return max(fits, key=lambda fit: fit[0])[1].float()
+
+# %% ../../nbs/analysis/label_noise.ipynb #00cd720d
+def _by_pairs_of_classes(logits: Tensor, labels: Tensor) -> Tensor:
+    said, chances = logits.argmax(dim=1), torch.zeros(len(labels))
+    errs_often = (said != labels).float().mean() > 0.06
+    for other in said[said != labels].unique().tolist():
+        members = logits[(labels == other) & (said == other)]
+        strays = ((labels != other) & (said == other)).nonzero()[:, 0]
+        for given in labels[strays].unique().tolist() if len(members) >= 5 else ():
+            rows = strays[labels[strays] == given]
+            margins = logits[rows, other] - logits[rows, given]
+            usual = (members[:, other] - members[:, given]).sort().values
+            ranks = torch.searchsorted(usual, margins) / len(usual)
+            beyond = int((ranks >= 0.5).sum())
+            if errs_often and (beyond < 4 or 3 * beyond < len(rows)):
+                continue  # of many errors, some lie that far by chance
+            likeliest = margins.argsort(descending=True)[: 2 * beyond]
+            likeliest = likeliest[ranks[likeliest] >= 0.05]
+            chances[rows[likeliest]] = 0.5 + 0.49 * ranks[likeliest]
+    return chances
+
+# %% ../../nbs/analysis/label_noise.ipynb #874d9817
+def chance_of_a_wrong_label(logits: Tensor, labels: Tensor) -> Tensor:
+    """For each class number in `labels`, or each cell of N×C zeros and ones."""
+    if labels.ndim == 1:
+        return _by_random_swaps(logits, labels).maximum(_by_pairs_of_classes(logits, labels))
+    pairs, cells = F.pad(logits[..., None], (1, 0)), labels.long()
+    columns = [_by_pairs_of_classes(pairs[:, i], cells[:, i]) for i in range(cells.shape[1])]
+    swapped = _by_random_swaps(pairs.flatten(0, 1), cells.flatten()).view_as(cells)
+    return swapped.maximum(torch.stack(columns, dim=1))

@@ -190,7 +190,8 @@ def describe_own_layers(model: nn.Module) -> Description:
     for path, module in model.named_modules(prefix="model"):
         if module is model or not _is_from_library(type(module)):
             lines |= {f"{path}.{name}": repr(x) for name, x in plain_attributes(module).items()}
-            if _is_users(forward := inspect.unwrap(type(module).forward)):
+            forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+            if _is_users(forward):
                 name = f"model.{type(module).__name__}.forward.{_CODE}"
                 lines[name] = state_digest(_compiled(forward.__code__))
     return lines

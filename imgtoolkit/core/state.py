@@ -90,20 +90,22 @@ def _buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
 def preserve_model(model: nn.Module) -> Iterator[None]:
     """Leave weights, gradients, buffers, memory layout and modes as they were before the block."""
     weights = [(weight, weight.data, weight.grad) for weight in model.parameters()]
-    buffers = [(module, dict(_buffers(module))) for module in model.modules()]
+    buffers = [(module, dict(_buffers(module).items())) for module in model.modules()]
     clones = {id(buffer): buffer.clone() for buffer in model.buffers()}
     try:
         for weight, data, _ in weights:
             weight.grad, weight.data = None, data.clone()
         for module, own in buffers:
-            _buffers(module).update({name: clones.get(id(buffer)) for name, buffer in own.items()})
+            for name, buffer in own.items():  # a scripted module's have no `update`
+                _buffers(module)[name] = clones.get(id(buffer))
         with preserve_modes(model):
             yield
     finally:
         for weight, data, grad in weights:
             weight.data, weight.grad = data, grad
         for module, own in buffers:
-            _buffers(module).update(own)
+            for name, buffer in own.items():
+                _buffers(module)[name] = buffer
 
 # %% ../../nbs/core/state.ipynb #cc0bf4bb
 def cpu_copy(state: Any) -> Any:

@@ -26,6 +26,7 @@ from ..models.heads import layer_groups, layerwise_lr_scales
 from ..optim.schedules import one_cycle
 from ..train.learner import Learner
 from ..train.loop import DivergenceError
+from ..train.resuming import ResumeError
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #fe94ba4d
 _CHOOSE_THE_LAYOUT = {"label_pattern", "valid_folder", "test_folder", "classes", "exclude"}
@@ -155,7 +156,16 @@ def fine_tune(
         if progress and world().rank == 0:
             print(text, flush=True)
 
-    learn.fit_head(resume="strict" if run_dir else False)
+    for note in data.notes if data is not folder_or_data else ():
+        say(note)
+    try:
+        learn.fit_head(resume="strict" if run_dir else False)
+    except ResumeError as error:
+        found = "\n- ".join(error.lines)
+        raise ValueError(
+            f"{run_dir} holds a run that differs from this one:\n- {found}\n"
+            "Choose another run_dir. The images need not be embedded again."
+        ) from None
     if learn.validates:
         count = len(data.valid.indices)
         say(f"The head alone: {learn.history.metrics[0]} {_score(learn):.1%} on {count} images.")

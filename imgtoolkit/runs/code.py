@@ -108,6 +108,10 @@ def run_code(fits: Sequence[FitRecord], has_folder: bool) -> str:
         "",
         "# Not captured: the initial weights. Build the model after the same torch.manual_seed.",
     ]
+    if fits and fits[0].plan == HEAD_PLAN:
+        lines.append(
+            "# After fine_tune, `learn` is what the same call gives, with its fits undone."
+        )
     if has_folder:
         lines += ["if learn.run.fits:", "    learn.run_dir = None  # keep the saved run as it is"]
     for before, fit in zip([None, *fits], fits, strict=False):

@@ -168,7 +168,11 @@ def _architecture(model: nn.Module) -> dict[str, Any] | None:
     """That of `describe_model`, if it gives the same network in training too."""
 
     def outline(network: nn.Module) -> list[object]:
-        return [describe_layers(network), *map(plain_attributes, network.modules())]
+        unnamed = {"name_or_path": ""}  # transformers notes where the weights came from
+        return [
+            describe_layers(network),
+            *(plain_attributes(m) | unnamed for m in network.modules()),
+        ]
 
     with suppress(Exception), torch.device("meta"):  # not every timm model can be built there
         if (found := describe_model(model)) and outline(build_model(found)) == outline(model):
