@@ -101,6 +101,7 @@ from .viz.dot import DotGraph as DotGraph
 from .viz.images import ImageGrid as ImageGrid
 from .widgets.finder import lr_finder as lr_finder
 from .widgets.mistakes import mistakes as mistakes
+from .widgets.review import review as review
 from .widgets.network import network_explorer as network_explorer
 from .widgets.schedule import schedule_plotter as schedule_plotter
 from .widgets.training import training_view as training_view

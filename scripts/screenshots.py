@@ -34,6 +34,11 @@ learner("sgd", optimizer="sgd").fit_one_cycle(4, 0.1)
 learner("adamw", optimizer="adamw").fit_one_cycle(4, 0.01)
 learn = learner("ranger", callbacks=[pause])""",
     "bench = itk.workbench(learn, epochs=4)\nbench",
+    """frame = itk.sample_data(classes=["bag", "sandal", "trouser"]).frame.copy()
+frame.loc[frame.index[frame["label"] == "bag"][::10], "label"] = "trouser"
+pixels = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(432, 3))
+misfiled = itk.ImageData.from_dataframe(frame, root=data.root, size=12)
+itk.review(itk.audit(misfiled, model=pixels, corrections="corrections.csv"))""",
 ]
 TABS = {
     "data": "Data",
@@ -50,6 +55,7 @@ IN_THE_MANUAL = {
     "workbench-schedule": "Light",
     "workbench-train": "Dark",
     "workbench-mistakes": "Light",
+    "workbench-review": "Light",
     "workbench-runs": "Light",
     "workbench-steering": "Light",
 }
@@ -92,6 +98,9 @@ def work_through(lab, folder):
     lab.tab("Runs")
     for name in ("adamw", "ranger", "sgd"):
         lab.page.get_by_role("checkbox", name=f"Choose {name}").click()
+    for place in (2, 3):
+        lab.page.locator(".itk-card").press("r")
+        lab.page.get_by_text(f"{place} of ").and_(lab.page.locator(".itk-card b")).wait_for()
 
 
 def photograph(lab, theme, folder, width=1060):
@@ -104,6 +113,7 @@ def photograph(lab, theme, folder, width=1060):
         for cell in (0, 2)
     )
     diagram.screenshot(path=folder / f"diagram-resnet50-{theme}.png")
+    lab.page.locator(".itk-card").screenshot(path=folder / f"workbench-review-{theme}.png")
     for name, tab in TABS.items():
         lab.tab(tab)
         lab.page.wait_for_timeout(1500)

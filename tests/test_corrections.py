@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import threading
 import warnings
 from pathlib import Path
 
@@ -91,6 +93,15 @@ def test_every_constructor_and_the_test_set(root):
     assert [rows(data)["blue/0.jpg"][0] for data in [*tables, lists]] == ["red"] * 3
     assert [list(data.test_frame["label"]) for data in tables] == [["blue", "red"]] * 2
     assert rows(opened(root, corrections=False))["blue/0.jpg"][0] == "blue"
+
+
+def test_a_dropped_file_may_be_broken_and_a_folder_to_score_is_not_corrected(root):
+    (root / "red/1.jpg").write_bytes(b"")
+    write(root, "red/1.jpg,drop")
+    data = opened(root, on_bad_file="raise")
+    assert data.skipped.empty and len(data.frame) == 41
+    with pytest.warns(itk.DataWarning, match="without the corrections"):
+        data.loader_for(root)
 
 
 def test_rows_that_do_not_fit_are_named_and_not_applied(root):
@@ -224,3 +235,72 @@ def test_a_read_only_root_says_what_to_do(root, tmp_path):
     finally:
         root.chmod(0o755)
     assert "red/1.jpg" not in rows(opened(root, corrections=tmp_path / "c.csv"))
+
+
+def misfiled(root, multi_label=False):
+    frame = opened(noisy_folder(root, 25)).frame
+    frame.loc[frame["path"].str.contains(r"red/[012]\.jpg"), "label"] = "blue"
+    if multi_label:
+        frame["label"] = [[name] for name in frame["label"]]
+    return opened(frame, itk.ImageData.from_dataframe, root=root)
+
+
+def press(view, shortcut, times=1):
+    key = re.search(rf'data-key="([^"]+)" aria-keyshortcuts="{shortcut}"', view.card.html)[1]
+    for _ in range(times):
+        view.card.receive({"key": key})
+
+
+def test_a_review_owns_nothing_and_decides_only_what_it_showed(tmp_path):
+    view = itk.review(found := audit(data := misfiled(tmp_path)))
+    press(view, "D", times=3)  # before the next card has arrived
+    assert list(found.decisions["path"]) == [found.frame["path"][0]]
+    found.keep(found.frame["path"][1])
+    view.sync()
+    assert "1 dropped, 1 kept" in view.summary.value and "To train" in view.summary.value
+    again = itk.review(found)
+    assert "3 of 3" in again.card.html
+
+    text = (tmp_path / NAME).read_bytes()
+    (tmp_path / NAME).write_bytes(text.replace(b"drop", b"dorp"))
+    view.sync()
+    assert "line 2" in view.summary.value and not view.card.html
+    (tmp_path / NAME).write_bytes(text)
+    locked = itk.review(audit(data, corrections=found.frame["path"][0] + "/c.csv"))
+    press(locked, "K")
+    assert "not saved" in locked.message.value and "1 of 3" in locked.card.html
+    for each in (view, again, locked):
+        each.close()
+
+
+def test_a_review_adds_and_removes_labels(tmp_path):
+    view = itk.review(found := audit(misfiled(tmp_path, multi_label=True)))
+    press(view, "2")
+    press(view, "1")
+    assert found.decisions["label"].tolist() == [["green"]]
+    press(view, "R")
+    assert found.decisions["label"].tolist() == [["red"]] and "2 of" in view.card.html
+    view.close()
+
+
+def test_an_audit_waits_to_be_asked_and_can_be_stopped(tmp_path):
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 3))
+    reached, go_on = threading.Event(), threading.Event()
+
+    def pause(*_):
+        reached.set()
+        go_on.wait(60)
+
+    model[0].register_forward_hook(pause)
+    view = itk.review(misfiled(tmp_path), model=model)
+    assert not reached.is_set()
+    view.job.start_button.click()
+    assert reached.wait(60)
+    view.job.stop_button.click()
+    go_on.set()
+    view.job.wait()
+    assert view.result is None and view.job.error is None
+    view.job.start_button.click()
+    view.job.wait()
+    assert len(view.result.frame) == 3
+    view.close()

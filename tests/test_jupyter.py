@@ -454,6 +454,71 @@ def test_a_narrow_pane_and_a_search_result(lab):
     )
 
 
+REVIEW = """
+import shutil, numpy as np
+from pathlib import Path
+from PIL import Image
+shutil.rmtree("tinted", ignore_errors=True)
+for i in range(60):
+    pixels = np.random.default_rng(i).integers(0, 150, (24, 24, 3), np.uint8)
+    pixels[..., i % 3] += 100
+    folder = Path("tinted", ["<b>red", "green", "blue"][1 if i in (0, 3, 6) else i % 3])
+    folder.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(folder / f"{i}.png")
+shutil.copy("tinted/blue/2.png", "tinted/blue/2 copy.png")
+model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 3))
+learn = itk.Learner(model, itk.ImageData.from_folder("tinted", size=8), progress=False)
+learn.fit_head()
+"""
+
+
+def test_a_review_by_keys_and_by_mouse_in_a_narrow_pane(lab):
+    def decided():
+        return sorted(lab.value("bench.review.result.decisions.values[:, 1:].tolist()"))
+
+    lab.page.set_viewport_size({"width": 700, "height": 1400})
+    lab.run(REVIEW + BENCH)
+    lab.tab("Review")
+    expect(shown(lab, "this Learner's features")).to_be_visible()
+    lab.press("Audit")
+    card, cells = lab.page.locator(".itk-card"), lab.page.locator(".jp-Cell").count()
+    expect(card).to_contain_text("Looks like <b>red")
+    card.locator("figure img").click()
+    # In the notebook, R would make the cell raw text, and 2 a heading.
+    for key, place in [("d", 2), ("r", 3), ("u", 2), ("2", 3), ("K", 4)]:
+        lab.page.keyboard.press(key)
+        expect(card).to_contain_text(f"{place} of 4")
+    assert decided() == [["drop", "green"], ["keep", "green"], ["relabel", "blue"]]
+    expect(card).to_contain_text("blue/2 copy.png")
+    assert pictures(card.locator("figure")) == 2
+    assert card.evaluate("card => card.scrollWidth <= card.clientWidth")
+    lab.press("Drop")
+    expect(shown(lab, "1 relabelled, 2 dropped, 1 kept")).to_be_visible()
+    expect(shown(lab, "To train with these decisions")).to_be_visible()
+    assert lab.page.locator(".jp-CodeCell").count() == cells
+
+    lab.run("itk.review('tinted')")
+    expect(card).to_contain_text("Decided earlier")
+    lab.press("Undo")
+    expect(shown(lab, "1 relabelled, 1 dropped, 1 kept")).to_be_visible()
+
+
+def test_a_class_among_many_is_typed(lab):
+    lab.run(
+        f"{REVIEW}names = [*learn.data.classes, *(f'spare {{n}}' for n in range(12))]\n"
+        "many = itk.ImageData.from_folder('tinted', size=8, classes=names)\n"
+        "model[2] = nn.Linear(3, 15)\nview = itk.review(itk.audit(many, model=model))\nview"
+    )
+    card = lab.page.locator(".itk-card")
+    card.press("l")
+    lab.page.keyboard.type("spare\n")
+    expect(shown(lab, "Type more")).to_be_visible()
+    lab.page.keyboard.type(" 7\n")
+    expect(card).to_contain_text("2 of")
+    lab.page.keyboard.press("ArrowLeft")
+    expect(card).to_contain_text("Relabelled as spare 7")
+
+
 def test_nan_weights_and_close(lab):
     lab.run(
         "import gc, weakref\nlearn = learner()\nmodel = weakref.ref(learn.model)\n"

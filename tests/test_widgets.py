@@ -475,3 +475,14 @@ def test_legends_cover_no_curve():
         assert not any(
             box.fully_overlaps(axes.bbox.padded(-1)) for box in boxes for axes in figure.axes
         )
+
+
+def test_mistakes_shows_the_weakest_class_first_and_the_calibration():
+    logits = torch.tensor([[9.0, 0, 0]] * 3 + [[0, 9.0, 0]])
+    batches = [(logits, torch.tensor([0, 0, 1, 1]))]
+    (model := nn.Linear(3, 3, bias=False)).weight.data = torch.eye(3)
+    view = itk.mistakes(itk.Learner(model, (batches, batches), precision="fp32"))
+    assert view.result.per_class["f1"].round(2).to_dict() == {"1": 0.67, "0": 0.8, "2": 0}
+    assert list(view.result.per_class.index) == ["1", "0", "2"]
+    for html in (view.scores.html, view.saved_html):
+        assert "Calibration error: 0.250" in html and "too sure" in html and "0.667" in html

@@ -24,8 +24,12 @@ from ..data.images.resizing import Pixels
 from ..engine.losses import ClassificationLoss, check_head
 from ..engine.metrics import in_chunks
 from ..engine.predictions import Predictions
+from ..viz.chart import Chart, Pane, Scale, Series
 from ..viz.images import ImageGrid, tensor_pixels
 from ..viz.labels import distinct_labels, number_text
+from ..viz.matrix import matrix_html
+from ..viz.plots import colour
+from ..viz.tables import table_html
 
 # %% ../../nbs/analysis/mistakes.ipynb #581b2044
 NOTHING = "(nothing)"
@@ -149,6 +153,34 @@ class Mistakes:
                 counts[place[true], place[said]] = len(rows)
         return pd.DataFrame(counts, index=pd.Index(names, name="label"), columns=names)
 
+    @property
+    def per_class(self) -> pd.DataFrame:
+        """That of the predictions, with the lowest `f1` first and classes without images last."""
+        table = self.predictions.per_class
+        return table.iloc[np.lexsort((table["f1"], table["support"] == 0))]
+
+    @property
+    def reliability(self) -> pd.DataFrame:
+        """Answers in ten bins of probability: their mean `confidence`, `accuracy` and `count`."""
+        return self.predictions.reliability
+
+    @property
+    def calibration_error(self) -> float:
+        """The mean gap between `confidence` and `accuracy`, from 0 to 1."""
+        return self.predictions.calibration_error
+
+    def reliability_plot(self) -> Chart:
+        """How often answers were right, by how sure the model was; and how many there were."""
+        table, whole = self.reliability, Scale(0, 1)
+        curves = [
+            Series("this model", table["confidence"], table["accuracy"], colour(0), "marked"),
+            Series("calibrated", [0, 1], [0, 1], "#888", "dashed"),
+        ]
+        counts = Series("", table["confidence"], table["count"], colour(0), "marked")
+        panes = [Pane("Share right", curves, 170, limits=whole)]
+        panes.append(Pane("Answers", [counts], 50, "from zero"))
+        return Chart(panes, whole, "Probability of the answer")
+
     def rows(self, cell: tuple[str, str] | None = None) -> pd.DataFrame:
         """The images of a `(label, predicted)` cell, or all of them, worst first."""
         return self.frame if cell is None else self.frame.loc[self.cells.get(cell, [])]
@@ -169,3 +201,11 @@ class Mistakes:
             captions.append(f"{true} → {said}\nloss {number_text(row['loss'])}")
             paths.append(row["path"].removeprefix(self._prefix).replace(os.sep, "/"))
         return ImageGrid(images, captions, paths)
+
+    def _repr_html_(self) -> str:
+        return (
+            matrix_html(self.confusion(20))
+            + self.pictures(n=8).html()
+            + table_html(self.per_class, index=True)
+            + self.reliability_plot().images()
+        )

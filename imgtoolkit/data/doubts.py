@@ -19,7 +19,7 @@ class DataWarning(UserWarning):
 def warn(message: str) -> None:
     """Raise a `DataWarning` from the nearest caller outside the toolkit."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("imgtoolkit."):
+    while frame and frame.f_globals.get("__name__", "").startswith(("imgtoolkit.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message.encode(errors="backslashreplace").decode(), DataWarning, stacklevel=level)
 

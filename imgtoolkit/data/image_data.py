@@ -105,11 +105,11 @@ class ImageData:
         self.root, self.multi_label = listing.root, listing.multi_label
         self.batch_size, self.device = settings.batch_size, resolve_device(settings.device)
         self.backend = choose_backend(settings.backend, options, self.device)
-        self.corrections = Corrections(listing, None, settings.classes or ())
-        self.corrections = self.corrections.in_file(settings.corrections)
+        corrections = Corrections(listing, None, settings.classes or ())
+        corrections = corrections.in_file(settings.corrections)
         listing = replace(listing, remarks=listing.remarks.copy())
-        # A copy reads, so that the data does not hold on to an index of all its names.
-        decisions = replace(self.corrections).read(listing.remarks)
+        decisions = corrections.read(listing.remarks)
+        self.corrections = replace(corrections, applied=changes_digest(self.root, decisions))
         self._settings, self._part = settings, open_training(listing, settings, options, decisions)
         tests = listing.where(split == "test" for split in listing.splits)
         self._test_listing = replace(corrected(tests, decisions), remarks=Remarks())
@@ -120,8 +120,7 @@ class ImageData:
         self.options = replace(options, value_range=value_range)
         self.classes = opened.classes or []
         self.counts = count_classes(opened, self.classes)
-        digest = changes_digest(self.root, decisions)
-        self.origin = write_origin(listing.call, settings, self.options, digest)
+        self.origin = write_origin(listing.call, settings, self.options, self.corrections.applied)
 
         on_gpu = self.device.type != "cpu" and self.backend == "dali"
         self._store = _open_store(part, settings, self.options, on_gpu)

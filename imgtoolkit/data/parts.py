@@ -45,10 +45,17 @@ class Part(NamedTuple):
         return Part(listing, self.images.take(rows))
 
 
-def check_listing(listing: Listing, cache_folder: Path, threads: int, on_bad_file: str) -> Part:
-    """`listing` without the files that cannot be read, which go to its `skipped`."""
+def check_listing(
+    listing: Listing,
+    cache_folder: Path,
+    threads: int,
+    on_bad_file: str,
+    dropped: Collection[str] = (),
+) -> Part:
+    """`listing` without the files that cannot be read, which go to `skipped` unless `dropped`."""
     images, errors = check_images(listing.paths, memory_file(cache_folder, listing.root), threads)
-    skipped = [(error.path, error.reason) for error in errors] + listing.skipped
+    skipped = [(error.path, error.reason) for error in errors if error.path not in dropped]
+    skipped += listing.skipped
     if skipped and on_bad_file == "raise":
         raise BadImageError(*skipped[0])
     if not images.paths:
@@ -159,7 +166,10 @@ def open_training(
         decisions = _within(decisions, settings.classes)
         spared = {path for path, own in decisions.items() if own.labels}
         listing = _only_classes(listing, settings.classes, spared)
-    part = check_listing(listing, settings.cache_folder, options.threads, settings.on_bad_file)
+    dropped = {path for path, own in decisions.items() if own.action == "drop"}
+    part = check_listing(
+        listing, settings.cache_folder, options.threads, settings.on_bad_file, dropped
+    )
     given = settings.classes or listing.classes
     if not (readable := given or class_names_in(part.listing)):
         raise ValueError(f"No image under {listing.root} has a label. Check label_column=.")

@@ -225,6 +225,9 @@ class Chart:
             )
         return self._with_legends(drawings)
 
+    def _repr_html_(self) -> str:
+        return self.images()
+
     def images(self) -> str:
         """The chart for a saved notebook."""
         drawings = []

@@ -17,6 +17,7 @@ from ..analysis.mistakes import Mistakes
 from ..analysis.saliency import explain
 from ..train.learner import Learner
 from ..viz.matrix import matrix_html
+from ..viz.tables import table_html
 from .controls import dropdown, page_buttons, row, show
 from .jobs import Job, LearnerPanel, any_busy, is_busy, is_unloaded, take_over
 from imgtoolkit.widgets.notices import (
@@ -45,6 +46,38 @@ def _find(learn: Learner) -> None:
     result = Mistakes(predictions, root=getattr(learn.data, "root", None), loader=learn.valid)
     _FOUND[learn] = _Found(result, model_state(learn), epoch_text(learn))
 
+# %% ../../nbs/widgets/mistakes.ipynb #20f99b38
+_WEAKEST, _NOTABLE_GAP = 200, 0.05
+
+
+def _advice(result: Mistakes) -> str:
+    table = result.reliability
+    lean = float((table["confidence"] - table["accuracy"]) @ table["count"])
+    if result.predictions.temperature != 1:
+        return "These probabilities were calibrated on the same images."
+    return (
+        f"The model is {'too sure' if lean > 0 else 'not sure enough'} of its answers. "
+        "learn.calibrate() adjusts that."
+    ) * (result.calibration_error > _NOTABLE_GAP)
+
+
+def _scores_html(result: Mistakes) -> tuple[str, str]:
+    """For the live page, and for a saved notebook."""
+    if result.warning:
+        return "", ""
+    weakest = result.per_class.head(_WEAKEST).round(3).rename(index=result.short_names)
+    count = len(result.classes)
+    title = f"The {_WEAKEST} weakest classes" if count > _WEAKEST else "Classes, weakest first"
+    table = table_html(weakest.reset_index(), max_rows=_WEAKEST)
+    left = f'{heading_html(title)}<div style="max-height:330px;overflow:auto">{table}</div>'
+    right = heading_html(f"Calibration error: {result.calibration_error:.3f}")
+    plot, advice = result.reliability_plot(), note_html(_advice(result))
+    live = (
+        f'<div style="display:flex;flex-wrap:wrap;gap:0 24px"><div>{left}</div>'
+        f'<div style="flex:1 1 280px;max-width:440px">{right}{plot.html()}{advice}</div></div>'
+    )
+    return live, left + right + plot.images() + advice
+
 # %% ../../nbs/widgets/mistakes.ipynb #61c45333
 _MATRIX_CLASSES, _LISTED_PAIRS, _PAGE = 20, 200, 16
 
@@ -64,6 +97,7 @@ class MistakesView(LearnerPanel):
         self.saliency.tooltip = "Lay the evidence for the model's answer over each image"
         self.note, self.title = w.HTML(), w.HTML()
         self.matrix, self.pictures = View(self.acting(self._clicked)), View()
+        self.scores, self._saved_scores = View(), ""
         self._listed: Mistakes | None = None
         self._shown: object = None
         self._counts, self._pager = (
@@ -85,6 +119,7 @@ class MistakesView(LearnerPanel):
                 self.matrix,
                 self._pager,
                 self.pictures,
+                self.scores,
             ]
         )
 
@@ -149,7 +184,7 @@ class MistakesView(LearnerPanel):
         for control in (self.pairs, self._pager):
             show(control, result)
         if result is None:
-            self.matrix.html = self.pictures.html = ""
+            self.matrix.html = self.pictures.html = self.scores.html = ""
             self._listed = None
             return
         if result is not self._listed:
@@ -190,6 +225,7 @@ class MistakesView(LearnerPanel):
 
     def _list(self, result: Mistakes) -> None:
         self._listed, self._shown, self._counts = result, None, result.confusion(_MATRIX_CLASSES)
+        self.scores.html, self._saved_scores = _scores_html(result)
         pairs = result.most_confused().head(_LISTED_PAIRS)
         short = result.short_names
         options = [
@@ -219,13 +255,14 @@ class MistakesView(LearnerPanel):
     def saved_html(self) -> str:
         if self._listed is None:
             return ""
-        return str(
-            self.note.value + matrix_html(self._counts) + self.title.value + self.pictures.html
+        return (
+            str(self.note.value + matrix_html(self._counts) + self.title.value + self.pictures.html)
+            + self._saved_scores
         )
 
 
 def mistakes(learn: Learner) -> MistakesView:
-    """The validation set's confusion matrix, and its images with the highest loss.
+    """The validation set's confusion matrix, worst images, scores by class and reliability.
 
     `.cell` is the chosen `(label, predicted)` or None, `.rows` has its images, and `.result` all.
 

@@ -61,6 +61,14 @@ class Question(w.VBox):
 _MOST_PANES = 3
 
 
+def _frozen_text(learn: Learner) -> str:
+    trains = [weight.requires_grad for weight in learn.model.parameters()]
+    return (
+        f"{trains.count(False)} of the model's {len(trains)} weight tensors are frozen. "
+        "To train them too, run learn.model.requires_grad_(True)."
+    ) * (False in trains)
+
+
 class TrainingView(LearnerPanel):
     """See `training_view`."""
 
@@ -231,6 +239,7 @@ class TrainingView(LearnerPanel):
             runs,
             self.other_fit.state(),
             self.question.is_open,
+            _frozen_text(self.shown),
         )
 
     def redraw(self) -> None:
@@ -249,7 +258,7 @@ class TrainingView(LearnerPanel):
         since = " since the last change" * bool(plan.fit and len(plan.run.fits[-1].plans) > 1)
         self.plan.value = note_html(
             f"{subject}: {count_of(plan.epochs, 'epoch')}, following {code}{since}"
-        )
+        ) + note_html(_frozen_text(learn))
         history, tracks = plan.run.history, tracks_of(plan.run, relatives_of(learn))
         results = (
             result_panes(tracks, history.metrics[:_MOST_PANES], list(history.logged)[:_MOST_PANES])

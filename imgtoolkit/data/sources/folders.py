@@ -17,6 +17,7 @@ from statistics import median
 from ...core.files import StrPath
 from ..doubts import some
 from ..images.reading import BadImageError, inspect_image
+from .corrections_file import FILE_NAME
 from imgtoolkit.data.sources.layouts import (
     Layout,
     class_names,
@@ -321,4 +322,10 @@ def _list_class_source(top: Folder, classes: Collection[str]) -> Listing | None:
         return None
     listing = Listing(folder.path)
     _add_classes(listing, folder, folder.filled, None, ())
+    for file in (place / FILE_NAME for place in (folder.path, folder.path.parent)):
+        if file.is_file():
+            listing.remarks.doubts.append(
+                f"The labels in {folder.path} are read from its folders, without the corrections "
+                f"in {file}. To score with those, use the valid or test loader of an ImageData."
+            )
     return listing
