@@ -34,9 +34,9 @@ learner("sgd", optimizer="sgd").fit_one_cycle(4, 0.1)
 learner("adamw", optimizer="adamw").fit_one_cycle(4, 0.01)
 learn = learner("ranger", callbacks=[pause])""",
     "bench = itk.workbench(learn, epochs=4)\nbench",
-    """frame = itk.sample_data(classes=["bag", "sandal", "trouser"]).frame.copy()
-frame.loc[frame.index[frame["label"] == "bag"][::10], "label"] = "trouser"
-pixels = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(432, 3))
+    """frame = itk.sample_data(classes=["sneaker", "trouser"]).frame.copy()
+frame.loc[frame.index[frame["label"] == "sneaker"][::40], "label"] = "trouser"
+pixels = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(432, 2))
 misfiled = itk.ImageData.from_dataframe(frame, root=data.root, size=12)
 itk.review(itk.audit(misfiled, model=pixels, corrections="corrections.csv"))""",
 ]
@@ -98,6 +98,7 @@ def work_through(lab, folder):
     lab.tab("Runs")
     for name in ("adamw", "ranger", "sgd"):
         lab.page.get_by_role("checkbox", name=f"Choose {name}").click()
+    lab.run(3)
     for place in (2, 3):
         lab.page.locator(".itk-card").press("r")
         lab.page.get_by_text(f"{place} of ").and_(lab.page.locator(".itk-card b")).wait_for()
@@ -131,7 +132,7 @@ with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
     with running_lab(browser, Path(scratch)) as lab:
         lab.write("shots.ipynb", *CELLS)
         lab.open("shots.ipynb")
-        lab.command("notebook:run-all-cells")
+        lab.run(0, 1, 2)
         work_through(lab, shots)
         for theme in ("Light", "Dark"):
             photograph(lab, theme, shots)

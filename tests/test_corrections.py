@@ -304,3 +304,13 @@ def test_an_audit_waits_to_be_asked_and_can_be_stopped(tmp_path):
     view.job.wait()
     assert len(view.result.frame) == 3
     view.close()
+
+
+def test_mistakes_that_all_go_one_way_are_found():
+    frame = itk.sample_data(classes=["pullover", "sneaker", "trouser"]).frame.copy()
+    wrong = frame.index[frame["label"] == "pullover"][::10]
+    frame.loc[wrong, "label"] = "trouser"
+    data = opened(frame, itk.ImageData.from_dataframe, size=12)
+    found = itk.audit(data, model=nn.Sequential(nn.Flatten(), nn.Linear(432, 3)), progress=False)
+    is_right = found.frame.query("issue == 'label'")["path"].isin(frame["path"][wrong])
+    assert is_right.sum() >= 30 and is_right.mean() > 0.8
