@@ -1,5 +1,6 @@
 # The public names. Each is kept in every later release, and loaded when it is first used.
 from .analysis.audit import Audit as Audit
+from .analysis.checks.findings import Diagnosis as Diagnosis
 from .analysis.mistakes import Mistakes as Mistakes
 from .analysis.saliency import Saliency as Saliency
 from .analysis.saliency import explain as explain

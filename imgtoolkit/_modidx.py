@@ -214,8 +214,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'imgtoolkit/analysis/mistakes.py'),
                                               'imgtoolkit.analysis.mistakes._pairs': ( 'analysis/mistakes.html#_pairs',
                                                                                        'imgtoolkit/analysis/mistakes.py')},
-            'imgtoolkit.analysis.mix_ups': { 'imgtoolkit.analysis.mix_ups.chance_of_a_mix_up': ( 'analysis/mix_ups.html#chance_of_a_mix_up',
-                                                                                                 'imgtoolkit/analysis/mix_ups.py')},
             'imgtoolkit.analysis.probe': { 'imgtoolkit.analysis.probe.Probe': ('analysis/probe.html#probe', 'imgtoolkit/analysis/probe.py'),
                                            'imgtoolkit.analysis.probe._Problem': ( 'analysis/probe.html#_problem',
                                                                                    'imgtoolkit/analysis/probe.py'),

@@ -40,6 +40,7 @@ RESULT_TYPES = {
     "Audit",
     "Classifier",
     "Comparison",
+    "Diagnosis",
     "Diagram",
     "Diff",
     "Evaluation",

@@ -21,7 +21,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .label_noise import chance_of_a_wrong_label
-from .mix_ups import chance_of_a_mix_up
 from .probe import FOLDS, deal_folds, fit_probe
 from ..core.files import StrPath
 from ..data.corrections import Corrections, Decision
@@ -85,7 +84,6 @@ def label_findings(
         chances = chances.amax(dim=1)
     else:
         is_judged = labels[:n].bincount(minlength=len(classes))[labels] >= FOLDS
-        chances = chances.maximum(chance_of_a_mix_up(logits, labels))
         chances *= is_judged & (logits.argmax(dim=1) != labels)
         suggested = [classes[i] for i in logits.argmax(dim=1).tolist()]
     # Where the chance rounds to one, the size of the disagreement still gives an order.

@@ -45,8 +45,11 @@ def _by_pairs_of_classes(logits: Tensor, labels: Tensor) -> Tensor:
             usual = (members[:, other] - members[:, given]).sort().values
             ranks = torch.searchsorted(usual, margins) / len(usual)
             beyond = int((ranks >= 0.5).sum())
-            if errs_often and (beyond < 4 or 3 * beyond < len(rows)):
-                continue  # of many errors, some lie that far by chance
+            pair = torch.tensor([given, other])
+            both = logits[torch.isin(labels, pair) & torch.isin(said, pair)]
+            is_near = (both[:, other] - both[:, given]).abs() < usual.median() / 4
+            if errs_often and (beyond < 3 or is_near.float().mean() > 0.05):
+                continue  # where two classes overlap, some errors lie that far by chance
             likeliest = margins.argsort(descending=True)[: 2 * beyond]
             likeliest = likeliest[ranks[likeliest] >= 0.05]
             chances[rows[likeliest]] = 0.5 + 0.49 * ranks[likeliest]

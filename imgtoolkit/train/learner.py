@@ -51,7 +51,7 @@ from ..runs.record import RunRecord
 from ..runs.store import RunStore
 from .callbacks.base import Callback, checked_callbacks
 from .callbacks.logger import loggers_for
-from .callbacks.progress import LiveProgress, default_progress
+from .callbacks.progress import LiveProgress, TextProgress, default_progress
 from .checking import check
 from .hooks import Hooks
 from .jobs import Speed
@@ -484,6 +484,9 @@ class Learner:
             )
         find_head(self.model)
         call = self._call((), None, None)
+        # One epoch of one step makes no plot.
+        plain = [TextProgress(False) if isinstance(c, LiveProgress) else c for c in call.displays]
+        call = replace(call, displays=plain)
         Trainer(self._steering).fit(1, HEAD_PLAN, None, resume, call)
         return self._history_after(call)
 
