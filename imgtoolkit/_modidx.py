@@ -2871,6 +2871,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'imgtoolkit/models/hugging_face.py'),
                                                 'imgtoolkit.models.hugging_face.TransformersClassifier.__init__': ( 'models/hugging_face.html#transformersclassifier.__init__',
                                                                                                                     'imgtoolkit/models/hugging_face.py'),
+                                                'imgtoolkit.models.hugging_face.TransformersClassifier._detailed_features': ( 'models/hugging_face.html#transformersclassifier._detailed_features',
+                                                                                                                              'imgtoolkit/models/hugging_face.py'),
                                                 'imgtoolkit.models.hugging_face.TransformersClassifier.features': ( 'models/hugging_face.html#transformersclassifier.features',
                                                                                                                     'imgtoolkit/models/hugging_face.py'),
                                                 'imgtoolkit.models.hugging_face.TransformersClassifier.forward': ( 'models/hugging_face.html#transformersclassifier.forward',

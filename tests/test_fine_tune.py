@@ -167,9 +167,19 @@ def test_the_command_line_fine_tunes_dinov2_and_scores_its_export(tmp_path, caps
     assert "--resume" in capsys.readouterr().err
     assert main(["evaluate", str(file), str(root)]) == 0
     assert "recall" in (table := capsys.readouterr().out) and "trouser" in table
-    assert itk.load_classifier(file).evaluate(root)["accuracy"] > 0.9
+    scores = itk.load_classifier(file).evaluate(root)
+    assert scores["accuracy"] > 0.9
+    reopened = itk.Run.open(tmp_path / "run").learner().predict(root)
+    assert reopened.frame["predicted"].equals(scores.frame["predicted"])
     assert main(["train", str(root), "--model", "resnet18.a1_in1k"]) == 1
     assert "--recipe pretrained" in capsys.readouterr().err
+
+
+def test_dinov2s_features_are_those_of_transformers():
+    model, x = itk.pretrained_model("facebook/dinov2-small", 2).eval(), torch.randn(2, 3, 42, 56)
+    theirs = model.body(x, output_hidden_states=True)
+    detail = model.body.dinov2.layernorm(theirs.hidden_states[-4])[:, 1:].mean(dim=1)
+    torch.testing.assert_close(model.features(x), torch.cat([theirs.logits, detail], dim=1))
 
 
 def test_calibration_mends_probabilities_changes_no_answer_and_never_goes_stale(tmp_path):

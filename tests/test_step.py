@@ -425,7 +425,7 @@ def test_which_way_the_leading_metric_is_better(tmp_path, name, mode, best):
         {"lr_scales": {"0": 0.1}},
         {"callbacks": [Counts()]},
     ],
-    ids=str,
+    ids=lambda option: next(iter(option)),
 )
 def test_an_option_that_is_set_later_takes_effect(option):
     given, later, never = point_learner(**option), point_learner(), point_learner()

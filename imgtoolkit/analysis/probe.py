@@ -167,7 +167,7 @@ def fit_probe(
         solution, trial = _logistic(problem, folds, used)
     if not multi_label and prior is None and n > FOLDS:
         each = torch.stack([problem.discriminant(own, balance) for own in used])
-        if (other := _judge(problem, each, folds)).brier < 1.02 * trial.brier:
+        if (other := _judge(problem, each, folds)).brier < 1.05 * trial.brier:
             solution, trial = problem.discriminant(folds >= 0, balance), other
     temperature = 1.0 if prior else trial.temperature  # a prior may have seen the held-out images
     learnt = solution[:, :-1] / scale

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .heads import find_heads
@@ -27,10 +28,14 @@ class TransformersClassifier(nn.Module):
         self.body = body
         takes = inspect.signature(body.forward).parameters
         self._options = {name: True for name in ["interpolate_pos_encoding"] if name in takes}
+        # DINOv2's mean patch from the fourth block from the end has detail that the last has lost.
+        self._adds_detail = (
+            body.config.model_type == "dinov2" and body.config.num_hidden_layers >= 8
+        )
         if "ForImageClassification" in type(body).__name__:
             ((name, old),) = find_heads(body).items()
             body.set_submodule(name, nn.Identity())
-            width = old.weight.shape[1]
+            width = old.weight.shape[1] + (body.config.hidden_size if self._adds_detail else 0)
         if width is None:
             with torch.no_grad():
                 side = getattr(body.config, "image_size", 224)
@@ -40,9 +45,24 @@ class TransformersClassifier(nn.Module):
 
     def features(self, x: Tensor) -> Tensor:
         """A row for each image."""
+        if self._adds_detail:
+            return self._detailed_features(x)
         outputs = self.body(pixel_values=x, return_dict=True, **self._options)
         pooled: Tensor | None = outputs.get("logits", outputs.get("pooler_output"))
         return (outputs["last_hidden_state"].mean(dim=1) if pooled is None else pooled).flatten(1)
+
+    def _detailed_features(self, x: Tensor) -> Tensor:
+        # Not `output_hidden_states`, which leaves hooks on the model.
+        base = self.body.base_model
+        tokens, norm = base.embeddings(x), base.layernorm
+        for block in base.encoder.layer:
+            tokens = block(tokens)
+            if block is base.encoder.layer[-4]:
+                earlier = F.layer_norm(
+                    tokens, norm.normalized_shape, norm.weight, norm.bias, norm.eps
+                )
+        last = norm(tokens)
+        return torch.cat([last[:, 0], last[:, 1:].mean(dim=1), earlier[:, 1:].mean(dim=1)], dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.head(self.features(x))
