@@ -465,8 +465,10 @@ def test_a_timm_model_is_rebuilt_only_as_the_same_network(photos, tmp_path, opti
     model = timm.create_model("test_vit", num_classes=3, **options)
     data = itk.ImageData.from_folder(photos, size=160, device="cpu")
     itk.Learner(model, data, run_dir=tmp_path, progress=False).fit(1, until=0)
-    with pytest.raises(ValueError, match="Pass model=") if options else nullcontext():
-        assert same_weights(itk.Run.open(tmp_path).learner(device="cpu").model, model)
+    is_recorded, x = "drop_rate" not in options, torch.randn(2, 3, 160, 160)
+    with nullcontext() if is_recorded else pytest.raises(ValueError, match="Pass model="):
+        rebuilt = itk.Run.open(tmp_path).learner(device="cpu").model
+        assert same_weights(rebuilt, model) and torch.equal(rebuilt.eval()(x), model.eval()(x))
 
 
 def test_a_learner_frees_its_model_at_once():

@@ -50,7 +50,8 @@ def _by_pairs_of_classes(logits: Tensor, labels: Tensor) -> Tensor:
             is_near = (both[:, other] - both[:, given]).abs() < usual.median() / 4
             if errs_often and (beyond < 3 or is_near.float().mean() > 0.05):
                 continue  # where two classes overlap, some errors lie that far by chance
-            likeliest = margins.argsort(descending=True)[: 2 * beyond]
+            are_most = beyond >= 3 and 4 * beyond >= len(rows)
+            likeliest = margins.argsort(descending=True)[: len(rows) if are_most else 2 * beyond]
             likeliest = likeliest[ranks[likeliest] >= 0.05]
             chances[rows[likeliest]] = 0.5 + 0.49 * ranks[likeliest]
     return chances

@@ -79,18 +79,19 @@ class HeadLoop(Loop):
 
     def _solve(self, features: Tensor, targets: Tensor) -> None:
         setup, at, model = self.setup, self.at, self.setup.engine.model
+        prior = _prior(model, features, targets)
         probe = on_first_rank(
             lambda: fit_probe(
                 features,
                 targets,
                 len(setup.data.classes or ()),
                 balance=setup.settings.balance,
-                prior=_prior(model, features, targets),
+                prior=prior,
                 folds=deal_folds(targets, setup.settings.seed),
                 held_folds=FOLDS if len(features) <= _ALL_FOLDS_UP_TO else 1,
             )
         )
-        is_held = ~probe.held_out[:, 0].isnan()
+        is_held = ~probe.held_out[:, 0].isnan() & (prior is None)  # which may have seen them
         self._held_out = probe.held_out[is_held], targets[is_held]
         set_head(model, probe.weight, probe.bias)
         setup.average.load_state_dict({})
@@ -102,8 +103,8 @@ class HeadLoop(Loop):
         """Those of the validation features, which also calibrate the head."""
         setup, (features, targets) = self.setup, self._valid
         logits, weights = self._logits(features), setup.engine.model.state_dict()
-        pooled = map(torch.cat, zip((logits, targets), self._held_out, strict=True))
-        kept = (chance_of_a_wrong_label(*pooled)[: len(logits)] < 0.9).view(len(logits), -1).all(1)
-        entry = {state_digest(weights): fit_temperature(logits[kept], targets[kept])}
+        seen, labels = map(torch.cat, zip((logits, targets), self._held_out, strict=True))
+        kept = (chance_of_a_wrong_label(seen, labels) < 0.9).view(len(seen), -1).all(dim=1)
+        entry = {state_digest(weights): fit_temperature(seen[kept], labels[kept])}
         self.saver.fit.setup["temperatures"] = entry
         return setup.predictor.score(logits, targets, setup.loss, setup.metrics)
