@@ -55,7 +55,7 @@ def first_changed_layer(before: Mapping[str, str], now: Mapping[str, str]) -> st
             return f"model: layer {path} was {was} and is now {is_now}"
     return None
 
-# %% ../../nbs/core/describe.ipynb #88d486e1
+# %% ../../nbs/core/describe.ipynb #36619c74
 _DEPTH, _ITEMS, _LONGEST = 4, 16, 30_000
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 _CODE = f"code (Python {sys.version_info.major}.{sys.version_info.minor})"
@@ -78,7 +78,7 @@ def _compiled(code: object) -> object:
         return [code.co_code, code.co_names, [_compiled(value) for value in code.co_consts]]
     return sorted(map(repr, code)) if isinstance(code, frozenset) else code
 
-
+# %% ../../nbs/core/describe.ipynb #eaf4dcda
 def _names_in(code: CodeType) -> set[str]:
     inner = (_names_in(value) for value in code.co_consts if isinstance(value, CodeType))
     return set(code.co_names).union(*inner)
@@ -98,7 +98,7 @@ def _variables(function: FunctionType) -> dict[str, Any]:
     found = {**read.globals, **read.nonlocals, **defaults}
     return {name: value for name, value in found.items() if not inspect.ismodule(value)}
 
-
+# %% ../../nbs/core/describe.ipynb #88d486e1
 def _parts(thing: Any, is_outermost: bool) -> dict[str, Any]:
     if isinstance(thing, partial):
         return {"function": thing.func, "arguments": thing.args, **thing.keywords}
@@ -130,7 +130,7 @@ def _parts(thing: Any, is_outermost: bool) -> dict[str, Any]:
     }
     return parts | methods
 
-
+# %% ../../nbs/core/describe.ipynb #202f6bd0
 def _is_plain(value: Any) -> bool:
     if type(value) in (tuple, list):
         return all(map(_is_plain, value))

@@ -38,7 +38,7 @@ def world() -> World:
         return World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     return World(0, 1)
 
-
+# %% ../../nbs/core/distributed.ipynb #dccf086c
 def default_device() -> torch.device:
     """This process's GPU if there is one, else the CPU."""
     if torch.cuda.is_available():
@@ -74,7 +74,7 @@ def join_process_group(device: torch.device) -> None:
             # leaving its group after an error can wait for the other ranks.
             atexit.register(_leave_process_group)
 
-
+# %% ../../nbs/core/distributed.ipynb #bf522f30
 def gather(value: T) -> list[T]:
     """Every process's `value`, in rank order. All processes must call it."""
     if not in_process_group():

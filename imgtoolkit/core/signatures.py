@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# %% ../../nbs/core/signatures.ipynb #4504e130
+# %% ../../nbs/core/signatures.ipynb #4adaf3c0
 def _explanations(owner: Any) -> dict[str, str]:
     section = (inspect.getdoc(owner) or "").partition("Args:\n")[2].partition("\n\n")[0]
     entries = re.finditer(r"^ {4}(\w+(?:, \w+)*):(.*(?:\n {8}.*)*)", section, re.M)
     return {name: f"    {name}:{entry[2]}" for entry in entries for name in entry[1].split(", ")}
 
-
+# %% ../../nbs/core/signatures.ipynb #4504e130
 def spells_out(defaults: dict[str, Any], explained_by: Iterable[Any]) -> Callable[[F], F]:
     """Show these keywords in place of the `**keywords` of a function or a class's constructor."""
 

@@ -40,7 +40,7 @@ def set_rng_state(state: dict[str, Any]) -> None:
     if state["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])
 
-
+# %% ../../nbs/core/state.ipynb #5861684b
 def seed_everything(*entropy: int) -> None:
     """Seed the global generators from one or more non-negative integers."""
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
@@ -81,7 +81,7 @@ def set_training_modes(model: nn.Module, batch_size: int) -> None:
         ):
             module.eval()
 
-
+# %% ../../nbs/core/state.ipynb #b5f6cf19
 def _buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers  # noqa: SLF001 (setting one by name would run torch's hooks)
 

@@ -37,7 +37,7 @@ def checksum(card: Card, content: Iterable[bytes | memoryview]) -> str:
         hashed.update(part)
     return hashed.hexdigest()
 
-
+# %% ../../nbs/deploy/card.ipynb #d6fefc2b
 def data_options(card: Card) -> dict[str, Any]:
     """The keywords with which `ImageData` preprocesses as the card says."""
     options = {

@@ -99,7 +99,7 @@ def export_classifier(
         warnings.warn(f"{remark}.", stacklevel=5)  # at the call of Learner.export
     return path
 
-# %% ../../nbs/deploy/classifier.ipynb #fb44c864
+# %% ../../nbs/deploy/classifier.ipynb #9b1817ec
 @dataclass(eq=False, repr=False)
 class Evaluation(Predictions):
     """The result of `classifier.evaluate`: `Predictions`, and `scores` such as `["accuracy"]`."""
@@ -113,7 +113,7 @@ class Evaluation(Predictions):
         scores = ", ".join(f"{name} {value:.4f}" for name, value in self.scores.items())
         return f"{self.per_class.round(3).to_string()}\n{len(self):,} images: {scores}"
 
-
+# %% ../../nbs/deploy/classifier.ipynb #fb44c864
 class Classifier:
     """A trained `model` with its `classes` and preprocessing, from `load_classifier`."""
 

@@ -129,7 +129,7 @@ def _add_both_ends(graph: Any, card: Card) -> None:
     graph.input[0].CopyFrom(value("image", TensorProto.UINT8, ["height", "width", 3]))
     graph.output[0].CopyFrom(value("probabilities", TensorProto.FLOAT, [len(card["classes"])]))
 
-
+# %% ../../nbs/deploy/onnx_file.ipynb #3b204bd4
 def onnx_file(model: nn.Module, card: Card, logits: Tensor) -> bytes:
     """The file's bytes, for a `model` that gave these `logits` on the probe."""
     from onnx import helper

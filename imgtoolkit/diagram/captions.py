@@ -78,7 +78,7 @@ def new_shape(layer: Layer) -> str:
         return f"{len(layer.outputs)} of {shapes_text(layer.outputs[:1])}"
     return shapes_text(layer.outputs)
 
-
+# %% ../../nbs/diagram/captions.ipynb #58de6615
 def group_lines(group: Layer, scope: Layer, stages: Stages) -> list[str]:
     """Name, what is inside, and the shape."""
     is_stage, n_blocks = stages.is_stage(group), stages.block_count(group)

@@ -262,7 +262,7 @@ def draw(
         style: "notebook", or "paper" for plain names, no idle layers and whole skip connections.
         hide: layers or blocks to leave out: a path pattern, a class, a family, a label, or a list.
         rename: new names, by the same keys.
-        size: the most inches that the picture takes: one number, or a width and a height.
+        size: the most inches that the diagram takes: one number, or a width and a height.
         precision: "fp32", "bf16" or "fp16", to time in. By default, the one that training uses.
 
     Example:

@@ -172,7 +172,7 @@ def _times(a: Subject, b: Subject) -> tuple[list[float], str]:
     remark = ", within noise" * (low <= 0 <= high) + f", forward and backward for {conditions}"
     return [median(times) for times in zip(*turns, strict=True)], remark
 
-
+# %% ../../nbs/diagram/diff.ipynb #7702c78d
 def _change_text(name: str, costs: Sequence[float], text: Callable[[float], str]) -> str:
     before, after = costs
     if before == after:
@@ -196,7 +196,7 @@ def _table(a: Outline, b: Outline, matching: Matching) -> pd.DataFrame:
             rows.append((new.path, "changed", new.kind, "; ".join(phrases), *costs))
     return pd.DataFrame(rows, columns=["path", "change", "type", "detail", "params", "flops"])
 
-# %% ../../nbs/diagram/diff.ipynb #e7749c86
+# %% ../../nbs/diagram/diff.ipynb #5194c2a4
 def _outline(subject: Subject, other: Subject) -> Outline:
     functions = (part.function for part in other.model.modules() if isinstance(part, Call))
     is_coarser = any(
@@ -205,7 +205,7 @@ def _outline(subject: Subject, other: Subject) -> Outline:
     captures = is_coarser and not isinstance(subject.model, Wired)
     return outline_of(to_network(subject.model) if captures else subject.model, subject.example)
 
-
+# %% ../../nbs/diagram/diff.ipynb #e7749c86
 class Diff(Drawing):
     """How one model differs from another, made by `diff`. It shows and saves like a diagram.
 

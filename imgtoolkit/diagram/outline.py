@@ -43,7 +43,7 @@ class Lap:
     def both(self) -> float:
         return self.forward + self.backward
 
-
+# %% ../../nbs/diagram/outline.ipynb #d556e61c
 @dataclass(eq=False, repr=False)
 class Layer:
     """One call of a module or function. `label` is its path as shown, and `path` is unique.
@@ -121,7 +121,7 @@ class Layer:
     def frozen(self) -> bool:
         return bool(self.weights) and not any(weight.trainable for weight in self.weights)
 
-
+# %% ../../nbs/diagram/outline.ipynb #c471e817
 @dataclass
 class Outline:
     """A model's layers. It is `measured` if they ran, and so have shapes and FLOPs.

@@ -242,7 +242,7 @@ class FlopsPainter(ParamsPainter):
     def cost_lines(self, layer: Layer) -> list[str]:
         return [f"{count_text(layer.flops)} FLOPs"] * bool(layer.flops)
 
-
+# %% ../../nbs/diagram/painter.ipynb #0522888c
 class TimePainter(ParamsPainter):
     """Colours by the share of the time. A panel shows the sum over all its blocks."""
 

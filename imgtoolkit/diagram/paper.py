@@ -114,7 +114,7 @@ def _spelled_out(block: Layer, times: int = 1) -> list[str]:
     )
     return lines if times == 1 else "{} × ({})".format(times, "\n".join(lines)).split("\n")
 
-
+# %% ../../nbs/diagram/paper.ipynb #327747bf
 class PaperWording(Wording):
     """The words of a diagram in print."""
 

@@ -58,7 +58,7 @@ def _may_hide_layers(module: nn.Module) -> bool:
     is_simple = family_of(module) in ("activation", "attention")
     return any(True for _ in module.children()) or (computes and not is_simple)
 
-
+# %% ../../nbs/diagram/record.ipynb #0561347a
 def _statistics(tensor: Tensor) -> dict[str, float]:
     values = tensor.float()
     spread, zeros = values.std(correction=0), (values == 0).float().mean()

@@ -27,7 +27,7 @@ def reroute(root: Layer, instead: Mapping[Layer, Sequence[Layer]]) -> None:
         layer.children = [child for child in layer.children if child not in instead]
         layer.sources = [source for source in real(real(layer.sources)) if source is not layer]
 
-
+# %% ../../nbs/diagram/rewrite.ipynb #09ecc8bb
 def copied(outline: Outline) -> tuple[Outline, dict[Layer, Layer]]:
     """An outline that can be changed freely, and the copy of each layer."""
     copies = {layer: replace(layer) for layer in (*outline.inputs, *outline.root.walk())}
@@ -84,7 +84,7 @@ def _effect(chain: list[Layer], users: list[Layer]) -> tuple[str, Layer] | None:
         turn.outputs or calls[turn] == "transpose"
     ) else "rearrange", turn
 
-
+# %% ../../nbs/diagram/rewrite.ipynb #a0c7bf84
 def _users(root: Layer) -> dict[Layer, list[Layer]]:
     users: dict[Layer, list[Layer]] = {}
     for layer in root.walk():

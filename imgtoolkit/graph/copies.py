@@ -34,7 +34,7 @@ def check_model(model: object) -> None:
             f"The model is nested more than {MAX_DEPTH} deep, or holds itself. Flatten it."
         )
 
-
+# %% ../../nbs/graph/copies.ipynb #263c2457
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside `torch.compile`, a data-parallel wrapper or an opaque network."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -47,7 +47,7 @@ def has_hooks(module: nn.Module) -> bool:
     """Whether a hook of any kind is registered on `module` itself."""
     return any(key.endswith("_hooks") and hooks for key, hooks in vars(module).items())
 
-
+# %% ../../nbs/graph/copies.ipynb #a6690ead
 def shallow_copy(module: ModuleT) -> ModuleT:
     """A new module with the same children and weights, which can be swapped without harm."""
     twin = object.__new__(type(module))

@@ -64,7 +64,7 @@ def adopt(
     slots(owner)[key] = module
     return (*target, key)
 
-
+# %% ../../nbs/graph/define.ipynb #f73a9a2d
 def as_module(node: Any, path: str) -> nn.Module:
     """A module as it is, or a function as a `Call`."""
     if isinstance(node, nn.Module):
@@ -159,7 +159,7 @@ class _Scope:
 
 _MAX_ARGUMENTS = 1000
 
-
+# %% ../../nbs/graph/define.ipynb #04eb75cf
 def passed_input(path: str, inputs: Any, previous: str | None) -> Any:
     """Which of its `inputs` a left-out node passes on: its only one, or else the previous node."""
     refs = list(inputs.values() if isinstance(inputs, Mapping) else inputs or [])
@@ -265,7 +265,7 @@ def _fill(network: Wired, scope: _Scope, cls: type[Wired], outputs: Outputs, dep
     check_paths(wiring, modules, scope.prefix)
     wire(network, wiring, scope.prefix)
 
-
+# %% ../../nbs/graph/define.ipynb #a454fd39
 def _past_left_out(source: Source, wiring: Wiring, network: nn.Module) -> Source:
     """What `source` stands for, if it names a left-out node at any depth."""
     left_out, seen = dict(wiring.left_out), list[str]()
@@ -286,7 +286,7 @@ def _past_left_out(source: Source, wiring: Wiring, network: nn.Module) -> Source
         source = node.kwargs[inner.key] if isinstance(inner.key, str) else node.args[inner.key]
     return source
 
-
+# %% ../../nbs/graph/define.ipynb #3f47c41f
 def _check_bindings(
     module: nn.Module, n_args: int, kwargs: Mapping[str, Source], path: str
 ) -> None:

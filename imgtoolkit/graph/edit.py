@@ -69,7 +69,7 @@ def _make(new: Replacement, site: Site, network: nn.Module, check: ShapeCheck) -
         module.to(weight.device, weight.dtype if weight.is_floating_point() else None)
     return module.train(site.module.training)
 
-
+# %% ../../nbs/graph/edit.ipynb #576694a4
 def _put(site: Site, module: nn.Module) -> None:
     slots(fetch(site.owner, site.target[:-1]))[site.target[-1]] = module
 
@@ -154,7 +154,7 @@ def replace(network: WiredT, which: Selector, new: Replacement, check: ShapeChec
     check.verify(_finish(network, sites), "Replacing", {site.path: site.path for site in sites})
     return network
 
-
+# %% ../../nbs/graph/edit.ipynb #a468583a
 def _matches(network: Wired, which: Selector) -> list[Site]:
     which = which if isinstance(which, str) or not isinstance(which, Iterable) else [*which]
     sites = outermost(network, which)
@@ -200,7 +200,7 @@ def _adopt_beside(site: Site, name: str, module: nn.Module) -> tuple[str, ...]:
     folder = site.target[:-1]
     return folder + adopt(fetch(site.owner, folder), name.rpartition("/")[2], module)
 
-
+# %% ../../nbs/graph/edit.ipynb #d1195e94
 def freeze(network: WiredT, which: Selector) -> WiredT:
     """See `Network.freeze`."""
     network = stand_in(network)
@@ -232,7 +232,7 @@ def _redirect(site: Site, new: Source) -> None:
 def _moved(moves: Mapping[Source, Source], source: Source) -> Source:
     return moves.get(source, source)
 
-
+# %% ../../nbs/graph/edit.ipynb #deb9ecbe
 def insert_after(
     network: WiredT, which: Selector, new: Replacement, name: str | None, check: ShapeCheck
 ) -> WiredT:
@@ -257,7 +257,7 @@ def insert_after(
     check.verify(_finish(network, sites), "Inserting after", edits)
     return network
 
-
+# %% ../../nbs/graph/edit.ipynb #712106ae
 def remove(network: WiredT, which: Selector, check: ShapeCheck) -> WiredT:
     """See `Network.remove`."""
     sites = _running(network := stand_in(network), which)
@@ -324,7 +324,7 @@ def _cut_point(path: str, flat: Wired, aliases: Mapping[Source, Source]) -> Sour
             )
     raise ValueError(f"There is no node {path!r} to cut at. {nearest_hint(path, aliases)}")
 
-
+# %% ../../nbs/graph/edit.ipynb #9303ecaf
 def _needed(wiring: Wiring, ends: list[Source]) -> dict[str, Node]:
     def owners(sources: Iterable[Source]) -> set[str]:
         found = (split_path(source, wiring.nodes) for source in sources if isinstance(source, str))

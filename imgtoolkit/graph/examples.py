@@ -44,7 +44,7 @@ def as_batches(example: Any) -> tuple[Any, ...]:
         )
     return tuple(batches)
 
-
+# %% ../../nbs/graph/examples.ipynb #ce1db2d7
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]

@@ -189,7 +189,7 @@ def blank(cls: type[WiredT], kind: str | None = None) -> WiredT:
         vars(network)["_kind"] = kind
     return network
 
-
+# %% ../../nbs/graph/executor.ipynb #193cb37b
 def node_paths(module: nn.Module) -> Iterator[str]:
     """The path of every node in `module`, at every depth."""
     if is_open(module) and is_wired(module):

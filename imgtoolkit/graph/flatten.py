@@ -38,7 +38,7 @@ def _follow(source: Source, aliases: dict[Source, Source]) -> Source:
     found = split_path(source, aliases) if isinstance(source, str) else None  # type: ignore[arg-type]
     return f"{aliases[found[0]]}/{found[1]}" if found else source
 
-# %% ../../nbs/graph/flatten.ipynb #ab5713b8
+# %% ../../nbs/graph/flatten.ipynb #68a883a5
 def flatten(
     network: WiredT, max_levels: int = -1, keep: Callable[[nn.Module], bool] = has_hooks
 ) -> tuple[WiredT, dict[Source, Source]]:

@@ -40,7 +40,7 @@ def class_of(function: Any) -> type[nn.Module] | None:
     is_torchs = any(getattr(home, name, None) is function for home in homes)
     return _CLASSES[bare(name)] if is_torchs else None
 
-
+# %% ../../nbs/graph/functions.ipynb #84057be4
 def as_layer(call: Call, node: Node) -> nn.Module:
     """The module that does what `call` does at `node`; or `call`, if its settings can vary."""
     cls, given = class_of(call.function), node.args[1:]

@@ -164,7 +164,7 @@ class Holder(nn.Module):
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
-
+# %% ../../nbs/graph/layers.ipynb #40d318fb
 def slots(module: nn.Module) -> dict[str, Any]:
     """The dict of `module`'s children itself. `named_children` skips None and repeats."""
     return module._modules  # noqa: SLF001
@@ -179,7 +179,7 @@ def own_names(module: nn.Module) -> list[str]:
     """The names of `module`'s children, parameters and buffers."""
     return [name for held in (slots(module), *own_tensors(module)) for name in held]
 
-
+# %% ../../nbs/graph/layers.ipynb #2fe773e5
 def is_layer(module: nn.Module) -> bool:
     """Whether `module` is one step: it has no children, or derives from one of torch's layers."""
     bases = (cls for cls in type(module).__mro__ if cls not in _CONTAINERS)

@@ -218,7 +218,7 @@ class Opaque(Network):
     def extra_repr(self) -> str:
         return f"kept whole: {self._reason}"
 
-
+# %% ../../nbs/graph/network.ipynb #6b9bc174
 def to_network(module: nn.Module, max_levels: int = -1, *, example: Any = None) -> Network:
     """`module` as a `Network` that shares its layers and weights, under the same names.
 

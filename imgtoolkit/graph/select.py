@@ -94,7 +94,7 @@ def _labels(site: Site) -> set[str]:
         ""
     }
 
-
+# %% ../../nbs/graph/select.ipynb #1bf940dc
 def _unfolded(text: str) -> Iterator[str]:
     """The names in a panel's heading, such as `layer1.{0,1}, layer{2..4}.1`."""
     for item in text.split(", "):
@@ -121,7 +121,7 @@ def _run(sites: list[Site], text: str) -> set[str]:
             found.update(paths[: paths.index(end) + 1] if end else ())
     return found
 
-
+# %% ../../nbs/graph/select.ipynb #7b288313
 def _by_text(sites: list[Site], text: str) -> set[str]:
     paths, slashed = {site.path for site in sites}, text.replace(".", "/")
     listed = {name.replace(".", "/") for name in _unfolded(text)}

@@ -131,7 +131,7 @@ def _complaint(verb: str, edits: dict[str, str], before: Trial, after: Trial) ->
     reason = str(after.error).partition("\nIn node")[0]
     return f"{what}\n{type(after.error).__name__}: {reason}"
 
-
+# %% ../../nbs/graph/shapes.ipynb #4531b6f8
 class ShapeCheck:
     """The shapes of `network` before an edit, and whether it still runs after."""
 

@@ -45,7 +45,7 @@ class _FastaiLoader:
             )
         return self
 
-
+# %% ../../nbs/interop/fastai.ipynb #9c69b58b
 def fastai_dataloaders(data: ImageData | tuple[Any, Any]) -> Any:
     """fastai `DataLoaders` over an `ImageData` or a loader pair. Give fastai a `loss_func`.
 
@@ -70,7 +70,7 @@ def fastai_callback(schedule: Curve | float) -> Any:
     """A callback by which fastai's Learner follows one of our schedules.
 
     Args:
-        schedule: A schedule, a function of progress, or a fixed rate.
+        schedule: A schedule, a function of progress, or a fixed learning rate.
 
     Example:
         >>> callback = itk.fastai_callback(itk.one_cycle(3e-3))  # for fit(5, cbs=callback)

@@ -98,7 +98,7 @@ def head_weights(model: nn.Module) -> tuple[Tensor, Tensor]:
     biases = (head.bias.detach() for head in heads if head.bias is not None)
     return weight / len(heads), sum(biases, torch.zeros_like(weight[:, 0])) / len(heads)
 
-
+# %% ../../nbs/models/heads.ipynb #972e27fe
 def _write(head: Head, weight: Tensor, bias: Tensor) -> None:
     rows = weight.reshape(len(bias), *head.weight.shape[1:])
     for name, values in {"weight": rows, "bias": bias}.items():
@@ -124,7 +124,7 @@ def set_head(model: nn.Module, weight: Tensor, bias: Tensor) -> None:
         if hasattr(model, count):
             setattr(model, count, len(bias))
 
-
+# %% ../../nbs/models/heads.ipynb #ca7bdc97
 def replace_head(model: nn.Module, classes: Sequence[str], known: Sequence[str] = ()) -> None:
     """Give `model` a head for `classes`. Rows that it has for the `known` ones stay, by name."""
     old_weight, old_bias = head_weights(model)
@@ -152,7 +152,7 @@ def layer_groups(model: nn.Module) -> list[list[str]]:
         groups[-1] += names
     return [*groups, [name for name in named if named[name] in in_head]]
 
-
+# %% ../../nbs/models/heads.ipynb #5cbf2a5a
 def layerwise_lr_scales(model: nn.Module, lowest: float = 0.1) -> dict[str, float]:
     """`lr_scales` for a Learner, which rise from `lowest` at the input to 1 at the head.
 

@@ -57,7 +57,7 @@ class OneCyclePolicy(SGD):
         return float(cycle[name][min(cycle["position"], len(cycle[name]) - 1)])
 
     def current_lr(self) -> float:
-        """The rate of the next step."""
+        """The learning rate of the next step."""
         return self._current("learnrates")
 
     def current_momentum(self) -> float:

@@ -42,7 +42,7 @@ def parse_schedule(code: str) -> Schedule | None:
         return None
     return schedule if isinstance(schedule, Schedule) else None
 
-
+# %% ../../nbs/optim/schedule_code.ipynb #169ddc70
 def qualified(code: str) -> str:
     """`code`, for a script that has `import imgtoolkit as itk`."""
     return re.sub(rf"(?<![\w.])(?=({'|'.join(_NAMES)}|Schedule)\()", "itk.", code)

@@ -62,7 +62,7 @@ class Scale:
             found = list(locator.tick_values(self.low, self.high))
         return [tick for tick in found if -1e-9 <= self.share(tick)[0] <= 1 + 1e-9]
 
-
+# %% ../../nbs/viz/chart.ipynb #3a499a53
 @dataclass
 class Pane:
     """Curves of one quantity. A `loss` is cut off above its usual range; `data` is for a script."""

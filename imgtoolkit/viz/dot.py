@@ -74,7 +74,7 @@ def _picture_html(scene: Scene, title: str, narrow: Scene | None) -> str:
         f'src="data:image/svg+xml;base64,{image}"></div>'
     )
 
-
+# %% ../../nbs/viz/dot.ipynb #4692b167
 def _heading(text: str, width: float) -> Scene:
     scene = Scene()
     for line in textwrap.wrap(printable(text), int(width / 7)):
@@ -93,7 +93,7 @@ def _legend(colors: ColorMap, width: float) -> Scene:
         scene.width, scene.height, x = max(scene.width, x + wide), y + 18, x + wide + 5
     return scene
 
-# %% ../../nbs/viz/dot.ipynb #38fe63ac
+# %% ../../nbs/viz/dot.ipynb #b6aa12f6
 DEFAULT_WIDTH = 884
 _OPEN_HEIGHT, _PIXELS_PER_INCH = 560, 96
 Size = float | tuple[float, float] | None
@@ -120,7 +120,7 @@ class Panel:
     def heading(self) -> str:
         return " · ".join(filter(None, (self.title, self.remark)))
 
-
+# %% ../../nbs/viz/dot.ipynb #38fe63ac
 class Drawing:
     """Panels and a legend, which show themselves in a notebook and save to a file."""
 
@@ -222,7 +222,7 @@ class Drawing:
         )
 
     def svg(self) -> str:
-        """One SVG picture of all the panels, on white."""
+        """One SVG of all the panels, on white."""
         return to_svg(self._page(), self._panels[0].heading or "Graph", ground=True)
 
     def dot_graph(self) -> pydot.Dot:
@@ -282,7 +282,7 @@ class DotGraph(Drawing):
         colors: a colour for each `type`. The rest get one of their own.
         direction: "LR" for left to right, or "TB" for top down.
         width: the pixels at which rows wrap.
-        size: the most inches that the picture takes: one number, or a width and a height.
+        size: the most inches that the drawing takes: one number, or a width and a height.
 
     Example:
         >>> drawing = itk.DotGraph({"mix": ({"type": "step"}, ["flour", "water"])})

@@ -36,7 +36,7 @@ def to_png(figure: Figure) -> bytes:
 
 
 def png_tag(png: bytes, alt: str) -> str:
-    """An `<img>` tag that holds the picture, which even an untrusted notebook shows."""
+    """An `<img>` tag that holds the PNG, which even an untrusted notebook shows."""
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     return f'<img src="{source}" alt="{text_html(alt)}" style="max-width:100%">'
 

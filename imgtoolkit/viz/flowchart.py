@@ -118,7 +118,7 @@ def fits(count: int, edges: list[tuple[int, int]]) -> bool:
         column[end] = max(column[end], column[start] + 1)
     return sum(column[end] - column[start] for start, end in forward) <= MAX_SPAN
 
-
+# %% ../../nbs/viz/flowchart.ipynb #c5a624b7
 def fold(chart: Flowchart) -> Flowchart:
     """`chart` if it fits; else with its deepest frames, then runs of boxes, as one box each."""
     depth = max((len(box.clusters) for box in chart.boxes), default=0)

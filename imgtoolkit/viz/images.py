@@ -19,7 +19,7 @@ from torch import Tensor
 from .figures import new_figure, plain_text, png_tag
 from .tables import as_text_block, text_html
 
-# %% ../../nbs/viz/images.ipynb #0f2fab9a
+# %% ../../nbs/viz/images.ipynb #86e74545
 _TILE, _LONG_TEXT = 96, 40
 
 
@@ -31,7 +31,7 @@ def tensor_pixels(image: object) -> NDArray[np.uint8] | None:
     values = values - values.min()
     return (255 * values / values.max().clamp(min=1e-12)).round().byte().contiguous().numpy()
 
-
+# %% ../../nbs/viz/images.ipynb #0f2fab9a
 @dataclass(repr=False)
 class ImageGrid:
     """`uint8` H×W×3 images with captions, which displays itself. `paths` are in small print."""

@@ -125,7 +125,7 @@ def _split(chart: Flowchart, rows: list[int]) -> list[Flowchart]:
         )
     return parts
 
-
+# %% ../../nbs/viz/layout.ipynb #10da90f9
 def lay_out(chart: Flowchart, direction: str, width: float) -> Scene:
     """Place `chart` top-down (`TB`), or left to right (`LR`) in rows of at most `width` pixels."""
     if not chart.boxes:

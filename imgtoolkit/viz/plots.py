@@ -51,7 +51,7 @@ def legend(axes: Axes, columns: int = 2) -> None:
             columnspacing=1.2,
         )
 
-
+# %% ../../nbs/viz/plots.ipynb #ed385e37
 def loss_ceiling(losses: NDArray[Any]) -> float:
     """The top of a plot of these finite `losses`, so that a spike does not flatten the rest."""
     start = float(np.median(losses[:3]) if len(losses) > 20 else losses[0])
@@ -61,7 +61,7 @@ def loss_ceiling(losses: NDArray[Any]) -> float:
     usual = float(np.quantile(losses, 0.8))
     return usual + 0.5 * abs(usual)
 
-
+# %% ../../nbs/viz/plots.ipynb #8f261fe9
 def plot_schedule(table: pd.DataFrame, title: str) -> Figure:
     """`lr`, and `momentum` if there is any, over `progress`."""
     columns = ["lr", "momentum"] if table["momentum"].notna().any() else ["lr"]
@@ -163,7 +163,7 @@ def plot_sweep(
     chosen: float | None = None,
     trials: pd.DataFrame | None = None,
 ) -> Figure:
-    """Raw `loss` and its `smooth` curve over `lr`, with a `low`–`high` band and marked rates."""
+    """Raw `loss` and its `smooth` curve over `lr`, with a `low`–`high` band and `marks`."""
     figure = new_figure(860, 350)
     axes = figure.subplots()
     axes.set(xscale="log", xlim=limits)

@@ -18,7 +18,7 @@ from .plots import PALETTE, colour, style
 
 # %% ../../nbs/viz/run_curves.ipynb #0c73d408
 def plot_runs(runs: Mapping[str, tuple[pd.DataFrame, pd.DataFrame]], score: str | None) -> Figure:
-    """Each named run's `(steps, epochs)` tables: the training loss, `score`, and the rate."""
+    """Each named run's `(steps, epochs)` tables: training loss, `score` and learning rate."""
     columns = 3 if max(map(len, runs), default=0) < 32 else 1
     figure = new_figure(860, 260 + 20 * -(-len(runs) // columns))
     panels, firsts = figure.subplots(1, 3 if score else 2, sharex=True), []

@@ -87,7 +87,7 @@ def to_svg(scene: Scene, title: str, *, ground: bool) -> str:
 def _text(text: str) -> str:
     return text_html(printable(text))
 
-
+# %% ../../nbs/viz/scene.ipynb #273db2d7
 def _arrow(points: list[Point], color: str) -> str:
     start, *curve = (f"{x:.1f},{y:.1f}" for x, y in points[:-1])
     (x, y), (tip_x, tip_y) = points[-2:]

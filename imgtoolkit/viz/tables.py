@@ -22,7 +22,7 @@ def as_text_block(content: str) -> str:
     """Wrap HTML so that a notebook leaves its dollar signs alone."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
-
+# %% ../../nbs/viz/tables.ipynb #6f1f084f
 def table_html(frame: pd.DataFrame, *, index: bool = False, max_rows: int = 30) -> str:
     """`frame` as an escaped table, cut to `max_rows`, with four significant digits."""
     table = frame.to_html(

@@ -23,7 +23,7 @@ def _nested_skips(chart: Flowchart) -> list[tuple[int, int]]:
     is_flat = not any(box.clusters for box in chart.boxes)
     return skips if chain <= set(chart.edges) and nest and is_flat else []
 
-
+# %% ../../nbs/viz/u_layout.ipynb #ca5210f4
 def _arrow(corners: list[Point]) -> list[Point]:
     (x, y), (tip_x, tip_y) = corners[-2:]
     back = _HEAD / (abs(tip_x - x) + abs(tip_y - y))

@@ -79,7 +79,7 @@ def _chain_wiring(module: nn.Module) -> Wiring:
     }
     return Wiring(nodes, (0,), sources[-1])
 
-
+# %% ../../../nbs/graph/capture/convert.ipynb #a14f6949
 class _Capture:
     """One walk down a model. Traces run on a weightless stand-in, made when first needed."""
 
