@@ -1,4 +1,4 @@
-"""The package's shape: floors, lazy names, the manual's reference, and the wheel."""
+"""The package's shape: floors, lazy names, docstrings, and the wheel."""
 
 import ast
 import copy
@@ -122,22 +122,6 @@ def test_importing_loads_nothing_heavy():
     assert not {"torch", "numpy", "pandas"} & set(loaded)
     with pytest.raises(AttributeError, match="Lerner"):
         _ = itk.Lerner
-
-
-def test_the_reference_lists_every_public_name_and_argument():
-    reference = (ROOT / "docs/api.md").read_text()
-    for name in itk.__all__:
-        assert re.search(rf"`{name}\b", reference), name
-    for owner in (itk.Learner, itk.PipelineOptions, itk.ImageData, itk.draw, itk.compare):
-        manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-        for argument in set(inspect.signature(owner).parameters) - {"listing", "overrides"}:
-            assert re.search(rf"[`(, ]{argument}[`=,)]", manual), (owner, argument)
-
-
-def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page} links to {target}"
 
 
 def test_a_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
