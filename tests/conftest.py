@@ -1,14 +1,18 @@
 import os
 import shutil
 import signal
+from contextlib import suppress
 
 import pytest
 import torch
 from helpers import noisy_folder
-from hypothesis import settings
 
-settings.register_profile("quick", deadline=None, derandomize=True, max_examples=40, database=None)
-settings.load_profile("quick")
+with suppress(ImportError):  # test_gpu.py runs on a machine that has only pytest
+    from hypothesis import settings
+
+    quick = {"deadline": None, "derandomize": True, "max_examples": 40, "database": None}
+    settings.register_profile("quick", **quick)
+    settings.load_profile("quick")
 # A shell starts a background job with Ctrl-C ignored, and several tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

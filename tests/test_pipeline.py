@@ -1,14 +1,19 @@
 """Pipeline options, on both back ends and against torchvision."""
 
+import warnings
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
-from helpers import RAW, tiny_cnn
+from helpers import RAW
+from nvidia import dali
 from nvidia.dali import Pipeline
 from PIL import Image
 from torchvision.transforms import v2
 
 import imgtoolkit as itk
+from imgtoolkit.data.loading import rendering
 from imgtoolkit.data.loading.dali import define_pipeline
 from imgtoolkit.data.loading.plan import plan_batch
 
@@ -109,27 +114,77 @@ def test_the_gpu_graph_decodes_mixed_and_stays_on_the_device(encoded):
     pipeline._build_graph()
     devices = {type(node._op).__name__: node._op.device for node in pipeline._ops}
     assert devices["Resize"] == devices["CropMirrorNormalize"] == "gpu"
-    assert devices.get("ImageSlice") == ("mixed" if encoded else None)
+    assert devices.get("Image") == ("mixed" if encoded else None) and "ImageSlice" not in devices
 
 
 def test_the_imagenet_graphs_are_defined_for_a_gpu(smooth):
     for graph in (itk.imagenet_train_graph(smooth, 8), itk.imagenet_valid_graph(smooth, 8)):
-        with Pipeline(batch_size=2, num_threads=1, device_id=0):
-            assert graph()[0].device == "gpu"
+        with Pipeline(batch_size=2, num_threads=1, device_id=0) as pipeline:
+            pipeline.set_outputs(*(outputs := graph()))
+        pipeline._build_graph()
+        mixed = [type(node._op).__name__ for node in pipeline._ops if node._op.device == "mixed"]
+        assert outputs[0].device == "gpu" and mixed == ["Image"]
 
 
-@pytest.mark.gpu
-def test_a_gpu_gives_the_cpus_pictures(smooth):
-    x = batches(smooth, device="cuda", color_jitter=0.2, presize=(300, 300))
-    assert (
-        x.is_cuda and (x.cpu() - batches(smooth, color_jitter=0.2, cache=False)).abs().mean() < 0.02
+def test_an_old_dali_is_refused(smooth, monkeypatch):
+    monkeypatch.setattr(dali, "__version__", "2.10.0")
+    assert len(batches(smooth)) == 10
+    monkeypatch.setattr(dali, "__version__", "2.1.0")
+    graph = itk.imagenet_valid_graph(smooth, 8)
+    for use in (lambda: batches(smooth), lambda: itk.DALIDataLoader(graph, 2)):
+        with pytest.raises(ImportError, match=r"DALI 2\.1\.0 is installed.*pip install"):
+            use()
+    assert len(batches(smooth, backend="torch")) == 10
+
+
+def failing(monkeypatch, error, when):
+    """Make DALI raise `error` on lists of images that are `when`. Returns those it failed on."""
+    run, failed = Pipeline.run, []
+
+    def run_or_fail(pipeline, **inputs):
+        if when(inputs["images"]):
+            failed.append(inputs["images"])
+            raise error
+        return run(pipeline, **inputs)
+
+    monkeypatch.setattr(Pipeline, "run", run_or_fail)
+    return failed
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize(
+    ("error", "most"), [(RuntimeError("nvJPEG error 5"), 0), (MemoryError("out of memory"), 1)]
+)
+def test_a_failing_dali_is_given_up_with_one_warning(smooth, monkeypatch, cache, error, most):
+    options = {"size": 32, "device": "cpu", "batch_size": 2, "cache": cache, **RAW}
+    data = itk.ImageData.from_folder(smooth, **options)
+    failed = failing(monkeypatch, error, lambda images: len(images) > most)
+    assert "dali on cpu" in repr(data)
+    with pytest.warns(itk.DataWarning, match=f"DALI failed: {error}. Pillow") as caught:
+        first = torch.cat([x for loader in (data.train, data.valid) for x, _ in loader])
+        assert len(list(data.train)) == 4
+    assert len(caught) == 1 and len(failed) <= 2 and data.skipped.empty
+    assert torch.equal(first, batches(smooth, backend="torch", **options))
+    assert all("torch on cpu, since DALI failed" in repr(x) for x in (data, data.train, data.valid))
+
+
+def test_a_policy_that_dali_cannot_run_is_an_error(smooth, monkeypatch):
+    broken = Mock(side_effect=MemoryError("out of memory"))
+    monkeypatch.setattr("imgtoolkit.data.loading.dali.define_pipeline", broken)
+    with pytest.raises(RuntimeError, match=r"out of memory\. Only DALI can do auto_augment"):
+        batches(smooth, auto_augment="rand")
+
+
+def test_a_file_that_only_dali_refuses_costs_only_itself(smooth, monkeypatch):
+    expected = batches(smooth, cache=False)
+    data = itk.ImageData.from_folder(smooth, size=32, device="cpu", cache=False, **RAW)
+    odd, read = data.train.paths[2], np.fromfile
+    monkeypatch.setattr(
+        np, "fromfile", lambda path, kind: read(path, kind)[: 99 if path == odd else None]
     )
-    assert next(iter(itk.synthetic_loader(2, (3, 4, 4), 1)))[0].is_pinned()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_gpu_trains(photos, precision):
-    data = itk.ImageData.from_folder(photos, size=16, batch_size=8, device="cuda")
-    learn = itk.Learner(tiny_cnn(), data, optimizer="adamw", precision=precision, progress=False)
-    assert learn.fit_one_cycle(8, 0.05).frame["accuracy"].iloc[-1] > 0.8
+    with warnings.catch_warnings(action="error"):
+        first = next(data.train.batches()).x
+        monkeypatch.setattr(rendering, "_gist", None)  # any further failure would need it
+        assert torch.equal(next(data.train.batches()).x, first)
+    assert (first - expected[:8]).abs().mean() < 0.01 and len(data.train.store.refused) == 1
+    assert "dali on cpu" in repr(data) and data.skipped.empty

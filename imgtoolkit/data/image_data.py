@@ -59,17 +59,23 @@ if TYPE_CHECKING:
 def _open_store(
     part: Part, settings: DataSettings, options: PipelineOptions, on_gpu: bool
 ) -> ImageStore:
-    if not on_gpu or options.resize_mode == "pad" if settings.cache == "auto" else settings.cache:
-        store = ImageStore(part.images, options.colors, options.cached_side)
-        try:
-            store.keep_in(settings.cache_folder, part.listing.root, int(options.cache_gb * 1e9))
-        except OSError as error:
-            part.listing.remarks.notes.append(
-                f"Images are decoded anew each epoch, because they cannot be cached: {error}."
-            )
-        else:
+    store, only = ImageStore(part.images, options.colors), None
+    if settings.cache == "auto" and on_gpu and options.resize_mode != "pad":
+        if not len(only := store.beyond_nvjpeg()):
             return store
-    return ImageStore(part.images, options.colors)
+    elif not settings.cache:
+        return store
+    shrink_to = options.cached_side if only is None else None
+    cached, cap = ImageStore(part.images, options.colors, shrink_to), int(options.cache_gb * 1e9)
+    try:
+        cached.keep_in(settings.cache_folder, part.listing.root, cap, only)
+    except OSError as error:
+        part.listing.remarks.notes.append(
+            f"Images are decoded anew each epoch, because they cannot be cached: {error}."
+            + " With cache=True they are kept shrunken." * (only is not None)
+        )
+        return store
+    return cached
 
 
 def _frame(listing: Listing) -> pd.DataFrame:
@@ -436,7 +442,7 @@ class ImageData:
             f"validation images, {f'{tests:,} for testing, ' if tests else ''}"
             f"{len(self.classes):,} classes, "
             f"{'×'.join(map(str, as_height_width(self.options.size)))} px, "
-            f"batches of {self.batch_size}, {self.backend} on {self.device}"
+            f"batches of {self.batch_size}, {self.train.runs_on}"
         )
 
     def _repr_html_(self) -> str:

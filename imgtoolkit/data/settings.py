@@ -43,7 +43,7 @@ class DataSettings:
         device: Where batches are made. By default this process's GPU, else the CPU.
         backend: "dali", "torch" (Pillow), or "auto" for DALI where it is installed.
         cache: Where decoded images are kept: a folder, False, or "auto", which uses the
-            toolkit's cache folder unless a GPU decodes.
+            toolkit's cache folder for all that a GPU does not decode.
         on_bad_file: "skip" an unreadable file with a warning, or "raise".
         options: A `PipelineOptions`. The keywords below replace its fields.
     """

@@ -58,6 +58,7 @@ class Rehearsal:
         self._precision, self._rng = choose_precision(precision, self._device), get_rng_state()
         set_training_modes(self._twin, batch_size(batches))
         has_filters = any(isinstance(module, nn.Conv2d) for module in model.modules())
+        has_filters &= self._device.type != "mps"  # where training never uses channels-last
         try:
             self.outline = self._warm_up(has_filters if channels_last is None else channels_last)
         except (ValueError, RuntimeError):  # a `view` in the model needs the usual layout

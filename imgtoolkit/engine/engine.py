@@ -26,7 +26,9 @@ from imgtoolkit.core.distributed import (
 from ..core.memory import reuse_freed_memory
 from ..core.precision import DTYPES, choose_precision
 from ..core.state import preserve_model, preserve_modes, preserve_rng, set_training_modes
+from ..core.transfer import to_device
 from .losses import Loss, check_head, loss_parameters
+from .scaling import without_waiting
 from .step import Step
 
 # %% ../../nbs/engine/engine.ipynb #1b8ccebf
@@ -40,6 +42,28 @@ def _channels_last(model: nn.Module) -> Iterator[None]:
     finally:
         for weight in filters:
             weight.data = weight.data.contiguous()
+
+# %% ../../nbs/engine/engine.ipynb #f3002ef0
+_SHAPES_WORTH_TUNING = 12
+
+
+@contextmanager
+def _tuning_cudnn() -> Iterator[Callable[[object], None]]:
+    """Yields a function that is to be told the shapes of each batch."""
+    cudnn, seen = torch.backends.cudnn, set[object]()
+    if cudnn.benchmark or cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
+        yield lambda shapes: None
+        return
+
+    def note(shapes: object) -> None:
+        if len(seen) <= _SHAPES_WORTH_TUNING:
+            seen.add(shapes)
+            cudnn.benchmark = len(seen) <= _SHAPES_WORTH_TUNING
+
+    try:
+        yield note
+    finally:
+        cudnn.benchmark = False
 
 # %% ../../nbs/engine/engine.ipynb #2cbb82e2
 @dataclass
@@ -71,6 +95,7 @@ class Engine:
         self.model, self.compile = model, compile
         self._prepared: _Prepared | None = None
         self._tuned: _Prepared | None = None  # the same, while training
+        self._note_shapes: Callable[[object], None] | None = None
         self._device, self.precision = device, precision
         model.to(device)
 
@@ -99,6 +124,11 @@ class Engine:
         """Whether training lays images out that way; None until it has been prepared."""
         return None if self._prepared is None else self._prepared.channels_last
 
+    @property
+    def is_channels_last(self) -> bool:
+        """Whether the model is laid out that way right now, and so wants its images to be."""
+        return self._tuned is not None and self._tuned.channels_last
+
     def place(self, batch: Any) -> Step:
         """A loader's batch, ready for the model."""
         if not isinstance(batch, Sequence) or len(batch) < 2 or not isinstance(batch[-1], Tensor):
@@ -110,17 +140,19 @@ class Engine:
         if len(inputs) == 1 and isinstance(inputs[0], tuple | list):
             inputs = list(inputs[0])
         dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), None)
-        tuned = self._tuned is not None and self._tuned.channels_last
+        tuned = self.is_channels_last
         for i, x in enumerate(inputs):
             if isinstance(x, Tensor):
                 layout = torch.channels_last if tuned and x.ndim == 4 else torch.contiguous_format
-                moved = x.to(self.device, dtype if x.is_floating_point() else None, True)
+                moved = to_device(x, self.device, dtype if x.is_floating_point() else None)
                 inputs[i] = moved.contiguous(memory_format=layout)
-        return Step(inputs, targets.to(self.device, non_blocking=self.device.type == "cuda"))
+        return Step(inputs, to_device(targets, self.device))
 
     def _forward(self, inputs: list[Any], module: Any) -> Any:
         if not isinstance(inputs, list | tuple):
             raise TypeError("learn.step.inputs must stay a list. For one tensor x, assign [x].")
+        if self._note_shapes:
+            self._note_shapes(tuple(x.shape for x in inputs if isinstance(x, Tensor)))
         mixed = self.precision != "fp32"
         with torch.autocast(self.device.type, DTYPES[self.precision]) if mixed else nullcontext():
             outputs = module(*inputs)
@@ -172,9 +204,10 @@ class Engine:
             )
         if ddp:
             _average_gradients(loss_parameters(loss, self.model))
-        self.scaler.unscale_(optimizer)
+        stepper = without_waiting(optimizer) if self.scaler.is_enabled() else optimizer
+        self.scaler.unscale_(stepper)
         notify("after_backward", steps[-1])
-        self.scaler.step(optimizer)
+        self.scaler.step(stepper)
         self.scaler.update()
         self.model.zero_grad()
         optimizer.zero_grad()
@@ -195,6 +228,9 @@ class Engine:
                 stack.enter_context(_channels_last(self.model))
             if self.device.type == "cpu":
                 stack.enter_context(reuse_freed_memory())
+            elif self.device.type == "cuda":
+                stack.callback(setattr, self, "_note_shapes", None)
+                self._note_shapes = stack.enter_context(_tuning_cudnn())
             for weight in [*self.model.parameters(), *extra]:
                 weight.grad = None
             try:
@@ -225,7 +261,8 @@ class Engine:
                 "Every parameter is frozen, so there is nothing to train. Unfreeze some."
             )
         has_filters = any(isinstance(module, nn.Conv2d) for module in model.modules())
-        self._tuned = prepared = _Prepared(self._depends_on(task), has_filters, None, model)
+        suits = has_filters and self.device.type != "mps"
+        self._tuned = prepared = _Prepared(self._depends_on(task), suits, None, model)
         try:
             has_unused = self._rehearse(task, example, prepared.channels_last)
         except RuntimeError:  # a `view` in the model needs the usual layout

@@ -122,11 +122,20 @@ class ResumableLoader:
         )
 
     def epoch(
-        self, epoch: int, epochs: int, *, start: int = 0, earlier: int = 0, seed: Sequence[int] = ()
+        self,
+        epoch: int,
+        epochs: int,
+        *,
+        start: int = 0,
+        earlier: int = 0,
+        seed: Sequence[int] = (),
+        channels_last: bool = False,
     ) -> Generator[tuple[int, Any], None, None]:
         """Numbered batches from `start` on, in a fit that follows `earlier` epochs."""
         if isinstance(self.loader, ImageLoader):
-            planned = self.loader.batches(epoch, start=start, epochs=epochs, seed=seed)
+            planned = self.loader.batches(
+                epoch, start=start, epochs=epochs, seed=seed, channels_last=channels_last
+            )
             return ((batch.step, (batch.x, batch.y)) for batch in planned)
         for part in _parts(self.loader):
             tell_epoch(part, earlier + epoch, earlier + epochs)

@@ -36,40 +36,69 @@ class _Known(NamedTuple):
     names: list[str] | None
 
 
-def _known_batches(loader: Any) -> Generator[_Known, None, None]:
+def _writes_to(y: Tensor) -> int | None:
+    """torch's count of changes to a GPU tensor, whose values cannot be read without waiting."""
+    return y._version if y.is_cuda and not y.is_inference() else None  # noqa: SLF001
+
+
+def _known_batches(loader: Any, channels_last: bool = False) -> Generator[_Known, None, None]:
     if isinstance(loader, ImageLoader):
-        for _, x, y, rows in loader.batches(loader.epoch, epochs=loader.epochs):
+        made = loader.batches(loader.epoch, epochs=loader.epochs, channels_last=channels_last)
+        for _, x, y, rows in made:
             yield _Known((x, y), [loader.paths[row] for row in rows.tolist()], loader.classes)
     elif type(loader) is Chain:
         for part in loader.loaders:
-            yield from _known_batches(part)
+            yield from _known_batches(part, channels_last)
     elif type(loader) is Map:
         for batch, paths, names in _known_batches(loader.loaders[0]):
-            before = batch[-1].clone() if names and isinstance(batch, Sequence) else None
+            if not (names and isinstance(batch, Sequence)):
+                yield _Known(loader.fn(batch), None, None)
+                continue
+            y, before, writes = batch[-1], batch[-1].clone(), _writes_to(batch[-1])
             mapped = loader.fn(batch)
-            kept = before is not None and torch.equal(mapped[-1].to(before.device), before)
+            untouched = mapped[-1] is y and writes is not None and writes == _writes_to(y)
+            kept = untouched or torch.equal(mapped[-1].to(before.device), before)
             yield _Known(mapped, paths if kept else None, names if kept else None)
     else:
         names = class_names(loader)
         yield from (_Known(batch, None, names) for batch in loader)
 
 # %% ../../nbs/engine/evaluation.ipynb #58481afc
+_BYTES_LEFT_ON_A_GPU = 32 << 20
+
+
 class _Rows:
     def __init__(self) -> None:
         self._bytes, self._like = bytearray(), torch.empty(0)
+        self._on_gpu, self._gpu_bytes = list[Tensor](), 0
 
     def add(self, rows: Tensor) -> None:
-        if self._bytes and rows.shape[1:] != self._like.shape[1:]:
+        if not (self._bytes or self._gpu_bytes):
+            self._like, self._on_gpu = rows.new_empty((0, *rows.shape[1:]), device="cpu"), []
+        elif rows.shape[1:] != self._like.shape[1:]:
             raise ValueError(
                 f"Batches give rows of shape {tuple(self._like.shape[1:])} and of "
                 f"{tuple(rows.shape[1:])}. Outputs, and targets, must each keep one shape."
             )
-        if not self._bytes:
-            self._like = rows.new_empty((0, *rows.shape[1:]), device="cpu")
+        if rows.is_cuda:
+            self._on_gpu.append(rows.clone())  # a loader or a model may reuse its tensor
+            self._gpu_bytes += rows.nbytes
+        else:
+            self._keep(rows)
+        if self._gpu_bytes > _BYTES_LEFT_ON_A_GPU:
+            self._fetch()
+
+    def _keep(self, rows: Tensor) -> None:
         flat = rows.to(self._like).flatten().clone(memory_format=torch.contiguous_format)
         self._bytes += flat.view(torch.uint8).numpy().data
 
+    def _fetch(self) -> None:
+        if self._on_gpu:
+            self._keep(torch.cat(self._on_gpu).cpu())
+        self._on_gpu, self._gpu_bytes = [], 0
+
     def tensor(self) -> Tensor:
+        self._fetch()
         if not self._bytes:
             return self._like
         flat = torch.frombuffer(self._bytes, dtype=self._like.dtype)
@@ -125,7 +154,8 @@ class Predictor:
     def _own_share(self, loader: Any, tta: bool, loss: Loss | None) -> _Share:
         logits, targets, paths, losses = _Rows(), _Rows(), [], []
         real, seen = _real_samples(loader), 0
-        with self.engine.inference() as forward, closing(_known_batches(loader)) as batches:
+        batches = _known_batches(loader, self.engine.is_channels_last)
+        with self.engine.inference() as forward, closing(batches):
             for batch, files, names in batches:
                 step = self.engine.place(batch)
                 if names and self.classes:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, SequentialSampler, Subset
 
 from ..core.distributed import gather
+from ..core.transfer import to_device
 from ..data.loading.loader import ImageLoader
 from .epochs import ResumableLoader
 
@@ -72,8 +73,13 @@ def renumbered(targets: Tensor, names: Sequence[str], classes: Sequence[str]) ->
     if list(names) == list(classes):
         return targets
     number = {name: i for i, name in enumerate(classes)}
-    places = torch.tensor([number.get(name, -1) for name in names], device=targets.device)
-    used = targets.any(dim=0).nonzero().flatten() if targets.ndim == 2 else targets.unique().long()
+    places = to_device(torch.tensor([number.get(name, -1) for name in names]), targets.device)
+    if number.keys() >= set(names):  # then the targets need not be read, which makes a GPU wait
+        used = torch.arange(len(names))
+    elif targets.ndim == 2:
+        used = targets.any(dim=0).nonzero().flatten().cpu()
+    else:
+        used = targets.unique().long().cpu()
     if unknown := [names[i] for i in used.tolist() if names[i] not in number]:
         raise ValueError(
             f"The model does not know the classes {unknown[:10]}. It was trained on "
@@ -82,7 +88,7 @@ def renumbered(targets: Tensor, names: Sequence[str], classes: Sequence[str]) ->
         )
     if targets.ndim == 1:
         return places[targets.long()]
-    wide = targets.new_zeros(len(targets), len(classes))
+    wide, used = targets.new_zeros(len(targets), len(classes)), to_device(used, targets.device)
     wide[:, places[used]] = targets[:, used]
     return wide
 

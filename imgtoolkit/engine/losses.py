@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.transfer import to_device
 from .step import first_output
 
 Loss = Callable[[Any, Tensor], Tensor]
@@ -32,7 +33,7 @@ class ClassificationLoss:
         targets = targets.to(logits.dtype) if has_columns else targets.long()
         weights = None
         if self.weights is not None:
-            weights = torch.tensor(self.weights).to(logits, non_blocking=True)
+            weights = to_device(torch.tensor(self.weights), logits.device, logits.dtype)
         if has_columns and self.multi_label:
             return F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights)
         if weights is None:

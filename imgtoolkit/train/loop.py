@@ -125,8 +125,8 @@ class Loop:
     def _catch_up(self) -> None:
         self._unread.read_into(self.store.history, self.at)
         self.log.flush(self.store.history)
-        weights = self.setup.engine.model.parameters()
-        if not all(weight.isfinite().all() for weight in weights):
+        finite = [weight.isfinite().all() for weight in self.setup.engine.model.parameters()]
+        if finite and not torch.stack(finite).all():
             raise DivergenceError("The weights are NaN or infinite after")
 
     def _follow_requests(self, may_read: bool, must_save: bool = False) -> bool:
@@ -164,7 +164,12 @@ class Loop:
         seed, epochs, driver = self.saver.seed, at.epochs, self.saver.driver
         seed_everything(*seed, at.epoch, world().rank)
         numbered = setup.data.train.epoch(
-            at.epoch, epochs, start=at.batch, earlier=fit.first_epoch, seed=seed
+            at.epoch,
+            epochs,
+            start=at.batch,
+            earlier=fit.first_epoch,
+            seed=seed,
+            channels_last=setup.engine.is_channels_last,
         )
         with closing(numbered):
             if at.batch:

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ...core.arguments import check_number
 from ...core.distributed import resolve_device, world
-from ..loading.dali import device_id, to_torch
+from ...core.transfer import to_device
+from ..loading.dali import check_version, device_id, to_torch
 from ..loading.samplers import EpochCounter
 
 # %% ../../../nbs/data/adapters/graph_loader.ipynb #d867cd1b
@@ -87,6 +88,7 @@ class DALIDataLoader(EpochCounter):
         device: str | torch.device | None = None,
         seed: int | None = None,
     ) -> None:
+        check_version()
         check_number("batch_size", batch_size, 1, whole=True)
         check_number("num_threads", num_threads, 1, whole=True)
         seed = 0 if seed is None or seed == -1 else seed
@@ -137,10 +139,8 @@ class DALIDataLoader(EpochCounter):
     def _batches(self, epoch: int) -> Iterator[tuple[Tensor, ...]]:
         pipeline, _ = self._build(epoch)
         for start in range(0, self.n_samples, self.batch_size):
-            outputs = (
-                to_torch(output)[: self.n_samples - start].to(self.device)
-                for output in pipeline.run()
-            )
+            whole = (to_torch(x, is_reused=not pipeline.exec_dynamic) for x in pipeline.run())
+            outputs = (to_device(x[: self.n_samples - start], self.device) for x in whole)
             yield tuple(
                 x[:, 0].long() if x.shape[1:] == (1,) and not x.is_floating_point() else x
                 for x in outputs

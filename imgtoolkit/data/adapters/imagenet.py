@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import fn, types
 from PIL import Image
 
 from ...core.arguments import check_choice, check_number
@@ -19,6 +19,7 @@ from ..images.checks import CheckedImages, digest
 from ..images.colors import ValueRange
 from ..images.ranges import settle_value_range
 from ..images.reading import read_image
+from ..loading.dali import decoder_device
 from ..loading.options import PipelineOptions, imagenet_stats
 from ..parts import check_listing, class_names_in
 from ..sources.folders import list_folder
@@ -62,10 +63,6 @@ def _reader_arguments(data_dir: StrPath, split: str) -> dict[str, Any]:
     }
 
 
-def _decoder_device() -> str:
-    return "cpu" if Pipeline.current().device_id is None else "mixed"
-
-
 def _normalised(images: Any, mirror: Any) -> Any:
     mean, std = ([255 * value for value in values] for values in imagenet_stats)
     return fn.crop_mirror_normalize(
@@ -99,10 +96,13 @@ def imagenet_train_graph(
 
     def graph() -> tuple[Any, Any]:
         files, labels = fn.readers.file(**reader, shuffle_after_epoch=True)
-        images = fn.decoders.image_random_crop(
-            files, device=_decoder_device(), random_aspect_ratio=aspect, random_area=area
-        )
-        return _normalised(fn.resize(images, size=[size, size]), fn.random.coin_flip()), labels
+        crop = {"random_aspect_ratio": aspect, "random_area": area}
+        if decoder_device() == "cpu":
+            images = fn.resize(fn.decoders.image_random_crop(files, **crop), size=[size, size])
+        else:  # decoding only a region is reported to crash on some GPUs
+            whole = fn.decoders.image(files, device="mixed")
+            images = fn.random_resized_crop(whole, size=[size, size], **crop)
+        return _normalised(images, fn.random.coin_flip()), labels
 
     return graph
 
@@ -128,7 +128,7 @@ def imagenet_valid_graph(
 
     def graph() -> tuple[Any, Any]:
         files, labels = fn.readers.file(**reader)
-        images = fn.decoders.image(files, device=_decoder_device())
+        images = fn.decoders.image(files, device=decoder_device())
         shape = fn.cast(images.shape()[:2], dtype=types.FLOAT)
         side = fn.reductions.min(shape) * (size / (size + val_xtra_size))
         images = fn.resize(

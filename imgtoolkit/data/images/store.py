@@ -9,6 +9,8 @@ __all__ = ['ImageStore']
 from concurrent.futures import Executor
 from pathlib import Path
 
+import numpy as np
+
 from .cache import PixelCache, shrunken_shapes
 from .checks import CheckedImages, digest
 from .colors import Colors
@@ -16,6 +18,10 @@ from .reading import BadImageError, read_region, read_resized
 from .resizing import Array, Pixels, pixel_boxes
 
 # %% ../../../nbs/data/images/store.ipynb #3ad08197
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
+_SMALL = 256 * 256  # pixels that are read sooner than another thread could be asked to
+
+
 class ImageStore:
     """Images by index, shared by a training and a validation loader."""
 
@@ -24,28 +30,45 @@ class ImageStore:
         self.shapes = images.shapes
         self._served = shrunken_shapes(self.shapes, shrink_to) if shrink_to else self.shapes
         self.cache: PixelCache | None = None
+        self._slots = np.full(len(self.shapes), -1, np.int32)  # each image's number in the cache
         self.gone_bad: dict[str, str] = {}
+        facts = images.facts
+        recoloured = facts["has_profile"] & bool(colors.profiles)
+        recoloured |= (facts["deep"] > 0) & bool(colors.value_range)
+        self.for_dali: Array = facts["suits_dali"] & ~recoloured  # the files that DALI decodes
+        self.refused: set[int] = set()  # those of them that it has failed on
+        self.dali_error: str | None = None  # why DALI was given up, if it was
+        self.dali_error_told = False
 
-    def keep_in(self, folder: Path, root: Path, cap: int) -> None:
-        """Remember the shrunken copies in `folder`. Raises `OSError` if that cannot be done."""
+    def beyond_nvjpeg(self) -> Array:
+        """The images that a GPU cannot decode."""
+        is_jpeg = [path.lower().endswith(_JPEG_SUFFIXES) for path in self.images.paths]
+        return np.flatnonzero(~(self.for_dali & np.array(is_jpeg, bool)))
+
+    def keep_in(self, folder: Path, root: Path, cap: int, only: Array | None = None) -> None:
+        """Remember the images, or `only` some, in `folder`. Raises `OSError` if that fails."""
         name = digest([str(root), self.shrink_to, *self.colors])
-        self.cache = PixelCache(folder, name, self.images.facts, self._served, cap)
+        chosen = slice(None) if only is None else only
+        shapes = self._served[chosen]
+        self.cache = PixelCache(folder, name, self.images.facts[chosen], shapes, cap)
+        self._slots[chosen], self.for_dali[chosen] = np.arange(len(shapes)), False
 
-    def _shrunken(self, index: int) -> Pixels:
-        if self.cache and (pixels := self.cache.read(index)) is not None:
+    def _whole(self, index: int, slot: int) -> Pixels:
+        cache = self.cache if slot >= 0 else None
+        if cache and (pixels := cache.read(slot)) is not None:
             return pixels
         height, width = self._served[index].tolist()
         pixels = read_resized(self.images.paths[index], height, width, self.colors)
-        if self.cache:
-            self.cache.write(index, pixels)
+        if cache:
+            cache.write(slot, pixels)
         return pixels
 
-    def _crop(self, index: int, box: Array, exact: list[int]) -> Pixels | BadImageError:
+    def _crop(self, index: int, slot: int, box: Array, exact: list[int]) -> Pixels | BadImageError:
         try:
-            if not self.shrink_to:  # by shares: the file may have been replaced
+            if slot < 0 and not self.shrink_to:  # by shares: the file may have been replaced
                 return read_region(self.images.paths[index], box, self.colors)
             top, left, height, width = exact
-            return self._shrunken(index)[top : top + height, left : left + width].copy()
+            return self._whole(index, slot)[top : top + height, left : left + width].copy()
         except BadImageError as error:
             return error
 
@@ -53,7 +76,8 @@ class ImageStore:
         self, indices: Array, boxes: Array, pool: Executor | None
     ) -> list[Pixels | BadImageError]:
         """Each image's box as pixels, or the reason why it cannot be read."""
-        quick = self.cache is not None and self.cache.holds(indices)
-        exact = pixel_boxes(boxes, self._served[indices])
-        work = (self._crop, indices.tolist(), boxes, exact.tolist())
+        slots, exact = self._slots[indices], pixel_boxes(boxes, self._served[indices])
+        is_small = self._served[indices].prod(axis=1).max(initial=0) <= _SMALL or self.shrink_to
+        quick = is_small and self.cache and (slots >= 0).all() and self.cache.holds(slots)
+        work = (self._crop, indices.tolist(), slots.tolist(), boxes, exact.tolist())
         return list(map(*work) if quick or not pool else pool.map(*work))

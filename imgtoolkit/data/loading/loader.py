@@ -7,13 +7,14 @@ __all__ = ['T', 'Targets', 'Batch', 'ImageLoader']
 
 # %% ../../../nbs/data/loading/loader.ipynb #2d765d61
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from ...core.arguments import check_number
 from ...core.distributed import World, world
+from ...core.transfer import to_device
 from ..doubts import warn
 from ..images.reading import BadImageError, read_resized
 from ..images.resizing import Pixels
@@ -84,6 +86,21 @@ class Targets:
             hot[row, own] = 1
         return torch.from_numpy(hot)
 
+# %% ../../../nbs/data/loading/loader.ipynb #9a4f9033
+_Idle = defaultdict[bool, list[Any]]
+_pipelines = WeakKeyDictionary[object, tuple[str, _Idle]]()
+
+
+def _kept_pipelines(loader: "ImageLoader", *settings: object) -> _Idle | None:
+    """Those of the loader's last loop, if that had the same `settings`."""
+    if loader.device.type != "cuda" or loader.store.dali_error:
+        _pipelines.pop(loader, None)
+        return None
+    made_for = repr((loader.device, loader.training, *settings))
+    if (kept := _pipelines.get(loader)) is None or kept[0] != made_for:
+        kept = _pipelines[loader] = made_for, defaultdict(list)
+    return kept[1]
+
 # %% ../../../nbs/data/loading/loader.ipynb #f972eca2
 class Batch(NamedTuple):
     """A step's tensors, and which of the loader's samples they show."""
@@ -122,6 +139,13 @@ class ImageLoader(EpochCounter):
     def multi_label(self) -> bool:
         """Whether `y` is N×C zeros and ones."""
         return self.targets.multi_label
+
+    @property
+    def runs_on(self) -> str:
+        """The back end that makes the batches now, and its device. `backend` is the one chosen."""
+        if self.store.dali_error:
+            return f"torch on {self.device}, since DALI failed"
+        return f"{self.backend} on {self.device}"
 
     @cached_property
     def paths(self) -> Sequence[str]:
@@ -185,14 +209,28 @@ class ImageLoader(EpochCounter):
         return self._counted(pairs, len(self))
 
     def batches(
-        self, epoch: int = 0, *, start: int = 0, epochs: int | None = None, seed: Sequence[int] = ()
+        self,
+        epoch: int = 0,
+        *,
+        start: int = 0,
+        epochs: int | None = None,
+        seed: Sequence[int] = (),
+        channels_last: bool = False,
     ) -> Iterator[Batch]:
-        """Epoch `epoch` of `epochs`, from step `start`. `seed` is mixed into the loader's own."""
+        """Epoch `epoch` of `epochs`, from step `start`. `seed` is mixed into the loader's own.
+
+        With `channels_last`, a GPU makes N×C×H×W batches in that memory format.
+        """
         entropy = [self.options.seed, epoch, *seed]
         steps, rank = self._steps(entropy), self.shard.rank
         largest = max((len(rows) for _, rows in steps), default=1)
-        with ThreadPoolExecutor(self.options.threads, "imgtoolkit-decoder") as pool:
-            renderer = Renderer(self.store, self.options, self.backend, largest, self.device, pool)
+        # The workers queue their work where the caller will, so that it comes before the caller's.
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        is_permuted = channels_last and stream is not None and self.options.layout == "CHW"
+        options = replace(self.options, layout="HWC") if is_permuted else self.options
+        idle = _kept_pipelines(self, options, largest)
+        with ThreadPoolExecutor(options.threads, "imgtoolkit-decoder") as pool:
+            renderer = Renderer(self.store, options, self.backend, largest, self.device, pool, idle)
 
             def render(step: int, rows: Indices) -> Rendered:
                 size, indices = steps[step][0], self.indices[rows]
@@ -216,22 +254,33 @@ class ImageLoader(EpochCounter):
                         raise OSError(f"No image can be read any more. {errors[0]}")
                 if x is None:
                     return None, errors
-                y = self.targets(self.indices[rows[kept]]).to(self.device)
+                y = to_device(self.targets(self.indices[rows[kept]]), self.device)
                 return Batch(step, x, y, rows[kept]), errors
 
-            threads = min(2, self.options.threads) if self.device.type == "cpu" else 1
-            with closing(_prefetched(make, range(start, len(steps)), threads)) as made:
+            def make_on_stream(step: int) -> tuple[Batch | None, list[BadImageError]]:
+                with nullcontext() if stream is None else torch.cuda.stream(stream):
+                    return make(step)
+
+            todo, threads = range(start, len(steps)), min(2, options.threads)
+            with closing(_prefetched(make_on_stream, todo, threads)) as made:
                 for batch, errors in made:
                     self._report(errors)
-                    if batch is not None and self.training:
-                        # Here, not on a worker, because it uses the global generators.
-                        x = transformed(batch.x, self.options, [3, rank, batch.step, *entropy])
-                        yield batch._replace(x=x)
-                    elif batch is not None:
-                        yield batch
+                    if batch is None:
+                        continue
+                    x = batch.x
+                    if self.training:  # here, not on a worker: it uses the global generators
+                        x = transformed(x, options, [3, rank, batch.step, *entropy])
+                    yield batch._replace(x=x.permute(0, 3, 1, 2) if is_permuted else x)
 
     def _report(self, errors: list[BadImageError]) -> None:
-        gone_bad = self.store.gone_bad
+        store, gone_bad = self.store, self.store.gone_bad
+        if store.dali_error and not store.dali_error_told:
+            store.dali_error_told = True
+            warn(
+                f"DALI failed: {store.dali_error}. Pillow reads these images from now on, which "
+                "is slower. If memory ran out, open the data again with a smaller batch_size. "
+                "Otherwise pass backend='torch', and run `imgtoolkit doctor` for a report."
+            )
         for error in errors:
             if self.on_bad_file == "raise":
                 raise error
@@ -245,5 +294,4 @@ class ImageLoader(EpochCounter):
                 )
 
     def __repr__(self) -> str:
-        place = f"{self.backend} on {self.device}"
-        return f"<ImageLoader: {len(self.indices)} images in {len(self)} batches, {place}>"
+        return f"<ImageLoader: {len(self.indices)} images in {len(self)} batches, {self.runs_on}>"

@@ -6,11 +6,13 @@
 __all__ = ['dali_is_installed', 'choose_backend', 'Rendered', 'Renderer', 'to_pixels', 'transformed']
 
 # %% ../../../nbs/data/loading/rendering.ipynb #f7d37c8d
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from torch import Tensor
 
 from ...core.arguments import check_choice
 from ...core.state import preserve_rng, seed_everything
+from ...core.transfer import to_device
 from ..images.checks import stamp_of
 from ..images.reading import PIXELS_AT_ONCE, BadImageError
 from ..images.resizing import Array, Pixels, padded, pixel_boxes
@@ -62,15 +65,22 @@ class Rendered(NamedTuple):
     errors: list[BadImageError]
 
 
+_MOST_REFUSED = 100  # each costs a new pipeline
+
+
 def _file_for_dali(store: ImageStore, index: int) -> Array | None:
-    path, facts = store.images.paths[index], store.images.facts[index]
-    recoloured = (facts["has_profile"] and store.colors.profiles) or (
-        facts["deep"] and store.colors.value_range
-    )
-    if facts["suits_dali"] and not recoloured and stamp_of(path) == facts["stamp"]:
-        with suppress(OSError):
-            return np.fromfile(path, np.uint8)
+    if store.for_dali[index] and index not in store.refused:
+        path = store.images.paths[index]
+        if stamp_of(path) == store.images.facts["stamp"][index]:
+            with suppress(OSError):
+                return np.fromfile(path, np.uint8)
     return None
+
+
+def _gist(error: Exception) -> str:
+    """The line of a DALI error that says what went wrong."""
+    lines = str(error).rpartition("encountered:")[2].strip().splitlines()
+    return lines[0][:300].rstrip(". ") if lines else type(error).__name__
 
 
 def _runs(pixels: Array) -> list[list[int]]:
@@ -88,6 +98,15 @@ def _runs(pixels: Array) -> list[list[int]]:
 def _erase_boxes(x: Tensor, boxes: Array, layout: str) -> None:
     """Set each image's box to the mean colour, in place."""
     channels_first = x if layout == "CHW" else x.permute(0, 3, 1, 2)
+    if x.is_cuda:  # one mask, in place of a launch for each image
+        start, extent = to_device(torch.from_numpy(boxes), x.device).view(-1, 2, 2, 1).unbind(1)
+        places = torch.arange(max(channels_first.shape[2:]), device=x.device)
+        inside = (places >= start) & (places < start + extent)
+        rows, columns = (
+            inside[:, axis, :side] for axis, side in enumerate(channels_first.shape[2:])
+        )
+        channels_first.masked_fill_(rows[:, None, :, None] & columns[:, None, None, :], 0)
+        return
     for image, (top, left, height, width) in zip(channels_first, boxes.tolist(), strict=True):
         if height:
             image[:, top : top + height, left : left + width] = 0
@@ -104,13 +123,14 @@ class Renderer:
         batch_size: int,
         device: torch.device,
         pool: Executor | None,
+        idle: defaultdict[bool, list[Any]] | None = None,
     ) -> None:
         self.store, self.options, self.device, self.pool = store, options, device, pool
         self._dali = None
         if backend == "dali":
             from imgtoolkit.data.loading.dali import DaliRenderer
 
-            self._dali = DaliRenderer(options, batch_size, device, pool)
+            self._dali = DaliRenderer(options, batch_size, device, pool, idle)
 
     def render(self, indices: Indices, plan: BatchPlan) -> Rendered:
         """The images at `indices`, as `plan` says, without any that cannot be read."""
@@ -126,11 +146,7 @@ class Renderer:
         )
 
     def _render(self, indices: Indices, plan: BatchPlan) -> Rendered:
-        result = None
-        if self._dali and not self.store.shrink_to and self.options.resize_mode != "pad":
-            with suppress(RuntimeError):
-                result = self._from_files(indices, plan)
-        result = result or self._from_pixels(indices, plan)
+        result = self._from_files(indices, plan) or self._from_pixels(indices, plan)
         if result.x is not None and "erase" in plan.draws:
             _erase_boxes(result.x, plan.draws["erase"][result.kept], self.options.layout)
         return result
@@ -143,40 +159,73 @@ class Renderer:
             return Rendered(None, kept, errors)
         if self.options.resize_mode == "pad":
             crops = {i: padded(c, plan.size, self.options.interpolation) for i, c in crops.items()}
+        images, plan = list(crops.values()), plan.select(kept)
+        if self._dali and ("policy" in plan.draws or not self.store.dali_error):
+            try:
+                return Rendered(self._dali.render(images, plan), kept, errors)
+            except Exception as error:  # DALI's errors come in many types
+                if "policy" in plan.draws:
+                    raise RuntimeError(
+                        f"DALI failed: {_gist(error)}. Only DALI can do auto_augment, so leave "
+                        "that out, or use a smaller batch_size if memory ran out."
+                    ) from error
+                reason = _gist(error)
+            self._give_up(reason)
+        x = render_with_pillow(images, plan, self.options, self.pool)
+        return Rendered(to_device(x, self.device), kept, errors)
+
+    def _give_up(self, reason: str) -> None:
+        self.store.dali_error = self.store.dali_error or reason
         if self._dali:
-            return Rendered(
-                self._dali.render(list(crops.values()), plan.select(kept)), kept, errors
-            )
-        x = render_with_pillow(list(crops.values()), plan.select(kept), self.options, self.pool)
-        return Rendered(x.to(self.device), kept, errors)
+            self._dali.release()
+
+    def _read(self, indices: Indices) -> list[Array | None]:
+        def read(some: Indices) -> list[Array | None]:
+            return [_file_for_dali(self.store, index) for index in some.tolist()]
+
+        if self.device.type == "cpu" or not self.pool:  # there, decoding takes all the time
+            return read(indices)
+        shares = np.array_split(indices, self.options.threads)
+        return [file for files in self.pool.map(read, shares) for file in files]
 
     def _from_files(self, indices: Indices, plan: BatchPlan) -> Rendered | None:
+        store, dali = self.store, self._dali
+        if not dali or store.dali_error or store.shrink_to or self.options.resize_mode == "pad":
+            return None
+        if not store.for_dali[indices].any():
+            return None
         from imgtoolkit.data.loading.dali import as_bitmap_file
 
-        files = {i: _file_for_dali(self.store, index) for i, index in enumerate(indices)}
-        others = [i for i, file in files.items() if file is None]
-        if self._dali is None or len(others) == len(files):
+        own = {i: file for i, file in enumerate(self._read(indices)) if file is not None}
+        if not own:
             return None
-        boxes, errors = pixel_boxes(plan.draws["box"], self.store.shapes[indices]), []
-        for i, crop in zip(
-            others,
-            self.store.crops(indices[others], plan.draws["box"][others], self.pool),
-            strict=True,
-        ):
+        files, others = dict(own), [i for i in range(len(indices)) if i not in own]
+        boxes, errors = pixel_boxes(plan.draws["box"], store.shapes[indices]), []
+        crops = store.crops(indices[others], plan.draws["box"][others], self.pool)
+        for i, crop in zip(others, crops, strict=True):
             if isinstance(crop, BadImageError):
                 errors.append(crop)
             else:
                 files[i], boxes[i] = as_bitmap_file(crop), (0, 0, *crop.shape[:2])
-        readable = {i: file for i, file in files.items() if file is not None}
-        kept = list(readable)
-        return Rendered(
-            self._dali.render(list(readable.values()), plan.select(kept), boxes[kept]), kept, errors
-        )
+        kept = sorted(files)
+        try:
+            x = dali.render([files[i] for i in kept], plan.select(kept), boxes[kept])
+        except Exception as error:
+            reason = _gist(error)
+        else:
+            return Rendered(x, kept, errors)
+        suspects = own if dali.decodes(plan.select([0])) else {}
+        culprits = (i for i in suspects if not dali.decodes(plan.select([i]), own[i], boxes[i]))
+        found = indices[list(islice(culprits, _MOST_REFUSED))].tolist()
+        store.refused.update(found)
+        if not found or len(store.refused) >= _MOST_REFUSED:
+            self._give_up(reason)
+        return self._from_files(indices, plan)
 
 # %% ../../../nbs/data/loading/rendering.ipynb #de73ba0c
 def _scales(options: PipelineOptions, device: torch.device) -> list[Tensor]:
     stats = ([255 * float(value) for value in own] for own in (options.mean, options.std))
-    return [torch.tensor(values, device=device).view(3, 1, 1) for values in stats]
+    return [to_device(torch.tensor(values), device).view(3, 1, 1) for values in stats]
 
 
 def _as_bytes(x: Tensor, options: PipelineOptions) -> Tensor:

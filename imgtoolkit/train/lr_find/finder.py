@@ -58,9 +58,14 @@ def _scratch_optimizer(setup: Setup) -> Iterator[Optimizer]:
         setup.engine.scaler.load_state_dict(scale)
 
 
-def _endless(loader: ResumableLoader, seed: tuple[int, ...]) -> Generator[Any, None, None]:
+def _endless(
+    loader: ResumableLoader, seed: tuple[int, ...], channels_last: bool
+) -> Generator[Any, None, None]:
     for epoch in count():
-        with closing(loader.epoch(0, 1, earlier=epoch, seed=(*seed, epoch))) as batches:
+        batches = loader.epoch(
+            0, 1, earlier=epoch, seed=(*seed, epoch), channels_last=channels_last
+        )
+        with closing(batches):
             batch = None
             for _, batch in batches:
                 yield batch
@@ -126,7 +131,7 @@ class Finder:
             setup.training(self.hooks.change_the_loss),
             _scratch_optimizer(setup) as optimizer,
             borrowed_callbacks(setup, self.hooks) as callbacks,
-            closing(_endless(loader, seed)) as batches,
+            closing(_endless(loader, seed, engine.is_channels_last)) as batches,
         ):
             seed_everything(*seed, world().rank)
             driver, notify = RateDriver(optimizer), partial(self.hooks.call, callbacks)
