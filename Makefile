@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint export check-export
+.PHONY: lab test lint export check-export docs
 
 lab: .venv/.user
 	$(BIN)/imgtoolkit lab --open nbs/index.ipynb $(ARGS)
@@ -22,6 +22,13 @@ export: .venv/.dev
 
 check-export: .venv/.dev
 	$(BIN)/python scripts/export.py --check
+
+docs:
+	@command -v quarto >/dev/null || { \
+	  echo "make docs needs Quarto on PATH. Get it from https://quarto.org/docs/get-started/,"; \
+	  echo "or run: conda install -c conda-forge quarto"; exit 1; }
+	$(MAKE) .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python scripts/build_site.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
