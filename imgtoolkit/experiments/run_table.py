@@ -125,7 +125,7 @@ class RunTable:
         return _differing(chosen).set_axis(names)
 
     def plot(self, runs: Chosen = None, *, metric: str | None = None) -> "Figure":
-        """The chosen runs' losses, rates and `metric`, by default the first run's leading one."""
+        """The chosen runs' losses, learning rates and `metric`: by default the first's main one."""
         from imgtoolkit.viz.run_curves import plot_runs
 
         if not (histories := {self.name(run): run.history for run in self._chosen(runs)}):

@@ -95,7 +95,7 @@ class XResNet(nn.Sequential):
     def __getitem__(self, index: int | slice) -> Any:
         return pick_layers(self, index)
 
-
+# %% ../../nbs/models/xresnet.ipynb #98cf3c94
 def _stem(
     c_in: int, c_out: int, stride: int | None, act_cls: Activation
 ) -> OrderedDict[str, nn.Module]:
@@ -111,7 +111,7 @@ def _stem(
     )
     return OrderedDict(stem=stem, maxpool=nn.MaxPool2d(3, stride=2, padding=1))
 
-
+# %% ../../nbs/models/xresnet.ipynb #44fc3390
 def _check_arguments(
     expansion: int, layers: Sequence[int], c_in: int, c_out: int, sa: bool, act_cls: Activation
 ) -> None:

@@ -40,7 +40,7 @@ class DecoupledSGD(SGD):
                     torch._foreach_mul_(params, 1 - group["lr"] * group["decoupled_decay"])
         return super().step(closure)
 
-
+# %% ../../nbs/optim/optimizers.ipynb #2031e122
 def parameter_groups(
     model: nn.Module, weight_decay: float | None, lr_scales: Mapping[str, float]
 ) -> list[dict[str, Any]]:
@@ -77,7 +77,7 @@ def parameter_groups(
         ).items()
     ]
 
-
+# %% ../../nbs/optim/optimizers.ipynb #c3777712
 def _named_optimizer(name: str, model: nn.Module, groups: list[dict[str, Any]]) -> Optimizer:
     if name == "sgd":
         groups = [g | {"weight_decay": 0.0, "decoupled_decay": g["weight_decay"]} for g in groups]
@@ -140,7 +140,7 @@ def make_optimizer(
 
 
 def _add_loss_group(optimizer: Optimizer, weights: Sequence[nn.Parameter]) -> None:
-    """A loss's parameters learn at the full rate. They are scales and centres, so never decay."""
+    """A loss's parameters are scales and centres: they get the full learning rate, no decay."""
     held = {p for group in optimizer.param_groups for p in group["params"]}
     if missing := [weight for weight in weights if weight not in held]:
         like = max(optimizer.param_groups, key=lambda group: group["lr_scale"])

@@ -201,8 +201,8 @@ class Steering:
         check_number("epochs", epochs, 1, whole=True)
         if isinstance(choice, LRScheduler) or is_scheduler_factory(choice):
             raise TypeError(
-                "replan takes a rate, a schedule such as itk.cosine(lr), or a function of "
-                "progress. A torch scheduler can only begin a fit."
+                "replan takes a learning rate, a schedule such as itk.cosine(lr), or a function "
+                "of progress. A torch scheduler can only begin a fit."
             )
         schedule, epochs = as_schedule(choice), int(epochs)
         schedule.table(50)  # a mistake in it shows here, and not in the fit
@@ -319,7 +319,7 @@ class Steering:
                 source = repr(str(folder)) if folder else "old_data.manifest"
                 warn_of_leak(split, data.images, source)
 
-
+# %% ../../nbs/train/steering.ipynb #fd2560c7
 def _check_length(epochs: int, at: Position) -> None:
     if epochs <= at.epoch:
         raise ValueError(

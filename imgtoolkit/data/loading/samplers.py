@@ -140,7 +140,7 @@ class EpochCounter:
                 self.epoch = epoch + 1
             yield batch
 
-
+# %% ../../../nbs/data/loading/samplers.ipynb #ed0741bd
 class MultiScaleSampler(EpochCounter):
     """A `batch_sampler` of `(height, width, index)` lists; all ranks share each step's size.
 
