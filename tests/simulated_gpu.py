@@ -147,8 +147,8 @@ class Counts:
 
 
 @contextmanager
-def simulated_gpu():
-    """Yields the `Counts`."""
+def simulated_gpu(capability=(7, 5)):
+    """Yields the `Counts`. By default it is a T4, which trains in fp16."""
     counts, define = Counts(), dali.define_pipeline
     group = torch._C._group_tensors_by_device_and_dtype
 
@@ -182,7 +182,7 @@ def simulated_gpu():
         "is_current_stream_capturing": lambda: False,
         "_lazy_init": lambda: None,
         "current_device": lambda: 0,
-        "get_device_capability": lambda *_: (7, 5),  # a T4, which trains in fp16
+        "get_device_capability": lambda *_: capability,
         "current_stream": lambda *_: Mock(synchronize=wait),
         "stream": nullcontext,
         "synchronize": wait,

@@ -15,6 +15,7 @@ from torch import nn
 import imgtoolkit as itk
 from imgtoolkit.engine import evaluation
 from imgtoolkit.engine.engine import Engine, Task
+from imgtoolkit.optim.muon import orthogonalise_together, orthogonalised
 from imgtoolkit.optim.optimizers import make_optimizer
 
 
@@ -135,3 +136,12 @@ def test_apples_gpu_never_gets_channels_last(kind, monkeypatch):
     monkeypatch.setattr(engine, "_rehearse", lambda *_: False)
     with engine.training(Task(nn.CrossEntropyLoss(), list)):
         assert engine.model[0].weight.is_contiguous() == (kind == "mps") != engine.channels_last
+
+
+def test_muon_stacks_in_bf16_where_a_gpu_has_it():
+    updates = list(torch.randn(2, 4, 9, generator=torch.Generator().manual_seed(0)))
+    expected = torch.stack([orthogonalised(update, 3).float() for update in updates])
+    with simulated_gpu(capability=(8, 0)):
+        orthogonalise_together(moved := [update.to("cuda") for update in updates], 3)
+        found = torch.stack(moved).cpu()
+    assert torch.equal(found, found.bfloat16().float()) and (found - expected).abs().max() < 0.05

@@ -32,8 +32,8 @@ class _ZeroOnOverflow:
         self.optimizer, self.param_groups = optimizer, optimizer.param_groups
 
     def step(self) -> None:
-        bits = [grad.view(torch.int32) for grad in _gradients(self.optimizer)]
-        torch._foreach_mul_(bits, (self.found_inf == 0).int())
+        if bits := [grad.view(torch.int32) for grad in _gradients(self.optimizer)]:
+            torch._foreach_mul_(bits, (self.found_inf == 0).int())
         self.optimizer.step()
 
 
