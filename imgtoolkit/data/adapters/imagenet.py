@@ -96,7 +96,7 @@ def imagenet_train_graph(
 
     def graph() -> tuple[Any, Any]:
         files, labels = fn.readers.file(**reader, shuffle_after_epoch=True)
-        crop = {"random_aspect_ratio": aspect, "random_area": area}
+        crop: dict[str, Any] = {"random_aspect_ratio": aspect, "random_area": area}
         if decoder_device() == "cpu":
             images = fn.resize(fn.decoders.image_random_crop(files, **crop), size=[size, size])
         else:  # decoding only a region is reported to crash on some GPUs

@@ -56,7 +56,11 @@ def _decoded(options: PipelineOptions, on_gpu: bool) -> tuple[Any, dict[str, Any
     files = fn.external_source(name="images", dtype=types.UINT8, ndim=1)
     box = fn.external_source(name="box")
     if not on_gpu:
-        in_pixels = {"axis_names": "HW", "normalized_anchor": False, "normalized_shape": False}
+        in_pixels: dict[str, Any] = {
+            "axis_names": "HW",
+            "normalized_anchor": False,
+            "normalized_shape": False,
+        }
         return fn.decoders.image_slice(files, box[:2], box[2:], **in_pixels), {}
     hints: dict[str, Any] = {}
     if options.presize:
