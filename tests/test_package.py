@@ -32,7 +32,8 @@ FLOORS = [
     {"runs", "analysis", "deploy", "interop"},
     {"train"},
     {"experiments"},
-    {"widgets", "cli"},
+    {"widgets", "doctor"},
+    {"cli"},
     {"__init__", "__main__", "_modidx"},
 ]
 # Made by the toolkit, not by its users, so their constructors need no manual.

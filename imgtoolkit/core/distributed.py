@@ -9,11 +9,15 @@ __all__ = ['T', 'World', 'in_process_group', 'world', 'default_device', 'resolve
 # %% ../../nbs/core/distributed.ipynb #554acd24
 import atexit
 import os
+import warnings
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from .gpus import gpu_problem
 
 T = TypeVar("T")
 
@@ -38,24 +42,44 @@ def world() -> World:
         return World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     return World(0, 1)
 
-# %% ../../nbs/core/distributed.ipynb #dccf086c
+# %% ../../nbs/core/distributed.ipynb #ebc67ac7
+def _own_gpu() -> int:
+    if not torch.cuda.is_available():
+        return 0
+    return int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+
+
+@cache
+def _is_unusable(gpu: int) -> bool:
+    """Whether it is there and torch cannot use it, which is said once."""
+    if (problem := gpu_problem(gpu)) and world().rank == 0:
+        warnings.warn(f"{problem}\nUsing the CPU. Pass device='cpu' to silence this.", stacklevel=3)
+    return problem is not None
+
+
 def default_device() -> torch.device:
-    """This process's GPU if there is one, else the CPU."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    return torch.device("cpu")
+    """This process's GPU if torch can use one, else the CPU."""
+    if _is_unusable(gpu := _own_gpu()) or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", gpu)
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
-    """`device` with its index filled in, or the default; an absent GPU is an error."""
+    """`device` with its index filled in, or the default; a GPU that cannot be used is an error."""
     if device is None:
         return default_device()
-    device = torch.device(device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(
-            f"device='{device}' was asked for, but torch finds no GPU. Pass device='cpu'."
-        )
-    return default_device() if device == torch.device("cuda") else device
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"{device=} is not known. Try 'cpu', 'cuda', 'cuda:1' or 'mps'.") from None
+    if device.type != "cuda":
+        return device
+    gpu, asked = _own_gpu() if device.index is None else device.index, f"device='{device}'"
+    if problem := gpu_problem(gpu):
+        raise ValueError(f"{asked} cannot be used. {problem}\nOr pass device='cpu'.")
+    if not torch.cuda.is_available():
+        raise ValueError(f"{asked} was asked for, but torch finds no GPU. Pass device='cpu'.")
+    return torch.device("cuda", gpu)
 
 # %% ../../nbs/core/distributed.ipynb #7fb98883
 def _leave_process_group() -> None:
