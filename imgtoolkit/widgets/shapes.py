@@ -157,7 +157,7 @@ class Shape:
             momenta=() if steady else momenta,
         )
 
-
+# %% ../../nbs/widgets/shapes.ipynb #e3083462
 def _check(settings: dict[str, Any]) -> None:
     check_choice("kind", settings.get("kind", KINDS[0]), KINDS)
     limits = {"lr": (1e-20, 1e30), "final_lr": (0, 1e30), "warm": (0, 1), "pct_start": (0, 1)}
@@ -169,7 +169,7 @@ def _check(settings: dict[str, Any]) -> None:
         elif name == "knots" and len(value) > MOST_POINTS:
             raise ValueError(f"The plotter takes up to {MOST_POINTS} points.")
 
-
+# %% ../../nbs/widgets/shapes.ipynb #b13ec34c
 def outline_of(
     schedule: Schedule, done: float = 0, places: list[float] | None = None
 ) -> pd.DataFrame:

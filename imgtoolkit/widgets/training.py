@@ -297,7 +297,7 @@ class TrainingView(LearnerPanel):
         super().close()
         self._given = []
 
-
+# %% ../../nbs/widgets/training.ipynb #7fc24394
 def training_view(learn: Learner, epochs: int = 5, schedule: Curve | float = 3e-3) -> TrainingView:
     """A Learner's curves, live, under buttons that train and steer it.
 
