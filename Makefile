@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint export check-export docs
+.PHONY: lab test lint export check-export docs outputs
 
 lab: .venv/.user
 	$(BIN)/imgtoolkit lab --open nbs/index.ipynb $(ARGS)
@@ -29,6 +29,10 @@ docs:
 	  echo "or run: conda install -c conda-forge quarto"; exit 1; }
 	$(MAKE) .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python scripts/build_site.py
+
+# Refresh the outputs of the tour, the gallery and the how-tos, or of NAMES="gallery index".
+outputs: .venv/.dev
+	$(BIN)/python scripts/outputs.py $(NAMES)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -9,11 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
-
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
-from lab import running_lab, until  # noqa: E402
+from lab import lab_in_chromium, until  # noqa: E402
 
 CELLS = [
     "import time, torch, torchvision, imgtoolkit as itk\n"
@@ -53,7 +51,6 @@ IN_THE_MANUAL = {
     "diagram-resnet50": "Light",
     "workbench-lr": "Light",
     "workbench-schedule": "Light",
-    "workbench-train": "Dark",
     "workbench-mistakes": "Light",
     "workbench-review": "Light",
     "workbench-runs": "Light",
@@ -118,18 +115,13 @@ def photograph(lab, theme, folder, width=1060):
     for name, tab in TABS.items():
         lab.tab(tab)
         lab.page.wait_for_timeout(1500)
-        (bench if name == "train" else bench.locator(".widget-tab")).screenshot(
-            path=folder / f"workbench-{name}-{theme}.png"
-        )
+        bench.locator(".widget-tab").screenshot(path=folder / f"workbench-{name}-{theme}.png")
 
 
-with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+with tempfile.TemporaryDirectory() as scratch:
     shots = Path(sys.argv[1] if sys.argv[1:] else scratch)
     shots.mkdir(exist_ok=True)
-    browser = playwright.chromium.launch(
-        executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
-    )
-    with running_lab(browser, Path(scratch)) as lab:
+    with lab_in_chromium(Path(scratch)) as lab:
         lab.write("shots.ipynb", *CELLS)
         lab.open("shots.ipynb")
         lab.run(0, 1, 2)

@@ -4,14 +4,19 @@ import ast
 import json
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import nbformat
 from jupyter_client import BlockingKernelClient
 
+NBS = Path(__file__).resolve().parents[1] / "nbs"
+# Those that are committed with their outputs.
+SHOWN_NOTEBOOKS = [NBS / "index.ipynb", NBS / "gallery.ipynb", *sorted(NBS.glob("howto/*.ipynb"))]
 OFFLINE = [
     "--no-browser",
     "--allow-root",
@@ -158,3 +163,17 @@ def running_lab(browser, folder, **page_options):
             page.close()
         server.terminate()
         server.wait(60)
+
+
+@contextmanager
+def lab_in_chromium(folder, **page_options):
+    """`running_lab` for a script, in $CHROMIUM or the one on PATH."""
+    from playwright.sync_api import sync_playwright
+
+    if not (executable := shutil.which(os.environ.get("CHROMIUM", "chromium"))):
+        sys.exit("This needs Chromium on PATH, or its path in $CHROMIUM.")
+    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=executable, args=quiet)
+        with running_lab(browser, folder, **page_options) as lab:
+            yield lab
