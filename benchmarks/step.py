@@ -30,23 +30,63 @@ def our_steps(model, loader, device, **options):
     return times.timer.times
 
 
-def training_step(device, rounds, steps=4):
-    """XResNet-18 with self-attention on 64 pictures of 128 px, each trainer at its defaults."""
+def fastai_step(peer, device, tuned):
+    """The median seconds of a step: in fastai's default fp32, or in bf16 with channels last."""
     import fastai.vision.all as fa
 
+    timer = itk.Timer()
+    callbacks = [fa.Callback(after_batch=lambda _: timer())]
+    if tuned:  # fastai's own MixedPrecision acts on CUDA alone
+        autocast = torch.autocast(torch.device(device).type, torch.bfloat16)
+
+        def before_batch(self):
+            self.learn.xb = (self.x.contiguous(memory_format=torch.channels_last),)
+            autocast.__enter__()
+
+        callbacks += [
+            fa.ChannelsLast(),
+            fa.Callback(
+                before_batch=before_batch,
+                after_pred=lambda self: setattr(self.learn, "pred", self.pred.float()),
+                after_loss=lambda _: autocast.__exit__(None, None, None),
+            ),
+        ]
+    with peer.no_bar(), peer.no_logging():
+        peer.fit(1, cbs=callbacks)
+    return statistics.median(timer.times[1:])
+
+
+def training_step(device, rounds, steps=4):
+    """XResNet-18 with self-attention on 64 images of 128 px."""
     loader = itk.synthetic_loader(64, (3, 128, 128), steps, device=device)
     for name, theirs, ours in [("Mish", nn.Mish, itk.Mish), ("ReLU", nn.ReLU, nn.ReLU)]:
-        peer = fastai_learner(itk.fastai_dataloaders((loader, [])), theirs)
-        model, seconds = itk.xresnet18(c_out=10, sa=True, act_cls=ours), ([], [])
-        peer.metrics = []
+        peers = {
+            kind: fastai_learner(itk.fastai_dataloaders((loader, [])), theirs)
+            for kind in ("fp32", "bf16")
+        }
+        model, own = itk.xresnet18(c_out=10, sa=True, act_cls=ours), []
+        seconds = {kind: [] for kind in peers}
         for _ in range(rounds):
-            timer = itk.Timer()
-            with peer.no_bar(), peer.no_logging():
-                peer.fit(1, cbs=fa.Callback(after_batch=lambda _, lap=timer: lap()))
-            seconds[0].append(statistics.median(timer.times[1:]))
-            seconds[1].append(statistics.median(our_steps(model, loader, device)[1:]))
-        fastai, own = map(statistics.median, seconds)
-        print(f"Step, {name}: fastai {fastai:.2f} s, ours {own:.2f} s, {speed_up(*seconds)}")
+            for kind, peer in peers.items():
+                peer.metrics = []
+                seconds[kind].append(fastai_step(peer, device, tuned=kind == "bf16"))
+            own.append(statistics.median(our_steps(model, loader, device)[1:]))
+        print(f"Step, {name}: ours {statistics.median(own):.2f} s")
+        for kind, times in seconds.items():
+            print(f"  fastai in {kind}: {statistics.median(times):.2f} s, {speed_up(times, own)}")
+
+
+def profile(device, _):
+    """Where our step's time goes. What convolutions take, a peer in the same precision pays too."""
+    loader = itk.synthetic_loader(64, (3, 128, 128), 6, device=device)
+    model = itk.xresnet18(c_out=10, sa=True, act_cls=itk.Mish)
+    our_steps(model, loader, device)
+    with torch.profiler.profile() as profiler:
+        our_steps(model, loader, device)
+    clock = "self_cpu_time_total" if device == "cpu" else "self_device_time_total"
+    times = {event.key: getattr(event, clock) for event in profiler.key_averages()}
+    for name in sorted(times, key=times.get, reverse=True)[:12]:
+        print(f"{times[name] / sum(times.values()):6.1%}  {name}")
 
 
 def mish(device, rounds):
@@ -80,7 +120,7 @@ def compilation(device, _):
             print(f"compile={compiled}: {step:.2f} s a step, after {warm_up:.0f} s of warm-up")
 
 
-PARTS = {"mish": mish, "step": training_step, "compile": compilation}
+PARTS = {"mish": mish, "step": training_step, "profile": profile, "compile": compilation}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))

@@ -868,6 +868,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'imgtoolkit/data/loading/plan.py'),
                                               'imgtoolkit.data.loading.plan._placed': ( 'data/loading/plan.html#_placed',
                                                                                         'imgtoolkit/data/loading/plan.py'),
+                                              'imgtoolkit.data.loading.plan.alternating_flips': ( 'data/loading/plan.html#alternating_flips',
+                                                                                                  'imgtoolkit/data/loading/plan.py'),
                                               'imgtoolkit.data.loading.plan.centre_boxes': ( 'data/loading/plan.html#centre_boxes',
                                                                                              'imgtoolkit/data/loading/plan.py'),
                                               'imgtoolkit.data.loading.plan.plan_batch': ( 'data/loading/plan.html#plan_batch',

@@ -115,7 +115,7 @@ class DataOptions(TypedDict, total=False):
     crop_pct: float | None
     area: tuple[float, float] | None
     aspect: tuple[float, float]
-    flip: bool
+    flip: bool | Literal["alternate"]
     interpolation: Interpolation
     value_range: tuple[float, float] | None
     color_profiles: bool

@@ -28,7 +28,7 @@ from ..images.reading import BadImageError, read_resized
 from ..images.resizing import Pixels
 from ..images.store import ImageStore
 from .options import PipelineOptions
-from .plan import plan_batch
+from .plan import alternating_flips, plan_batch
 from .rendering import Rendered, Renderer, transformed
 from imgtoolkit.data.loading.samplers import (
     EpochCounter,
@@ -228,7 +228,9 @@ class ImageLoader(EpochCounter):
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         is_permuted = channels_last and stream is not None and self.options.layout == "CHW"
         options = replace(self.options, layout="HWC") if is_permuted else self.options
-        idle = _kept_pipelines(self, options, largest)
+        idle, flips = _kept_pipelines(self, options, largest), None
+        if options.flip == "alternate":
+            flips = alternating_flips(len(self.indices), [options.seed, *seed], epoch)
         with ThreadPoolExecutor(options.threads, "imgtoolkit-decoder") as pool:
             renderer = Renderer(self.store, options, self.backend, largest, self.device, pool, idle)
 
@@ -237,9 +239,12 @@ class ImageLoader(EpochCounter):
                 if self.training and epochs and self.options.progressive is not None:
                     size = self.options.size_at(min(1, (epoch + step / len(steps)) / epochs))
                 rng = np.random.default_rng([2, rank, step, *entropy]) if self.training else None
-                return renderer.render(
-                    indices, plan_batch(self.store.shapes[indices], size, self.options, rng)
+                shapes, mirrored = (
+                    self.store.shapes[indices],
+                    None if flips is None else flips[rows],
                 )
+                plan = plan_batch(shapes, size, self.options, rng, mirrored)
+                return renderer.render(indices, plan)
 
             def make(step: int) -> tuple[Batch | None, list[BadImageError]]:
                 rows = steps[step][1]
