@@ -67,10 +67,12 @@ from .interop.fastai import fastai_callback as fastai_callback
 from .interop.fastai import fastai_dataloaders as fastai_dataloaders
 from .models.heads import find_head as find_head
 from .models.heads import layerwise_lr_scales as layerwise_lr_scales
+from .models.initialisation import identity_init as identity_init
 from .models.mish import Mish as Mish
 from .models.mish import MishJit as MishJit
 from .models.pretrained import pretrained_model as pretrained_model
 from .models.pretrained import pretrained_options as pretrained_options
+from .models.whitening import PatchWhitening as PatchWhitening
 from .models.xresnet import XResNet as XResNet
 from .models.xresnet import xresnet101 as xresnet101
 from .models.xresnet import xresnet152 as xresnet152

@@ -110,7 +110,9 @@ def _tour_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
 
 def _fast_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
     if args.model or args.lr is not None:
-        raise ValueError("--recipe fast has its own model and rates. Leave out --model and --lr.")
+        raise ValueError(
+            "--recipe fast has its own model and learning rates. Leave out --model and --lr."
+        )
     recipe = itk.fast_recipe(
         args.folder or itk.sample_data().root,
         seed=args.seed,
@@ -127,7 +129,7 @@ def _fast_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
 
 def _pretrained_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
     if args.lr is not None:
-        raise ValueError("--recipe pretrained chooses its own rates. Leave out --lr.")
+        raise ValueError("--recipe pretrained chooses its own learning rates. Leave out --lr.")
     if args.run_dir and not args.resume and Path(args.run_dir, "last.pt").expanduser().exists():
         raise FileExistsError(f"{args.run_dir} holds a run. Pass --resume, or another --run-dir.")
     learn = itk.fine_tune(
@@ -227,7 +229,9 @@ def _parser() -> argparse.ArgumentParser:
     about = "an XResNet (default: xresnet18); with --recipe pretrained, a name, folder or export"
     train.add_argument("--model", help=about)
     train.add_argument("--epochs", type=int, help="(default: the recipe's)")
-    train.add_argument("--lr", type=float, help="the peak rate (default: found by a sweep)")
+    train.add_argument(
+        "--lr", type=float, help="the peak learning rate (default: found by a sweep)"
+    )
     train.add_argument("--size", type=int, help="pixels (default: the recipe's)")
     train.add_argument("--batch-size", type=int, help="(default: the recipe's)")
     train.add_argument("--seed", type=int, default=0)

@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from data_helpers import heard
 from helpers import RAW, numbered_folder, numbers_in
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nvidia.dali import fn, types
+from PIL import Image
 from torch.utils.data import DataLoader
 
 import imgtoolkit as itk
@@ -201,3 +203,23 @@ def test_synthetic_batches():
     loader = itk.synthetic_loader(4, (3, 8, 8), 5)
     assert [(x.shape, y.shape) for x, y in loader] == [((4, 3, 8, 8), (4,))] * len(loader)
     assert len(loader) == 5
+
+
+@pytest.mark.parametrize("backend", ["dali", "torch"])
+def test_alternating_flips_mirror_each_image_in_every_second_epoch(tmp_path, backend):
+    (tmp_path / "a").mkdir()
+    for number in range(30):  # the number on the left, black on the right
+        pixels = np.zeros((8, 8, 3), np.uint8)
+        pixels[:, :4] = 8 * (number + 1)
+        Image.fromarray(pixels).save(tmp_path / f"a/{number}.png")
+    options = RAW | {"size": 8, "area": (1, 1), "resize_mode": "squash", "flip": "alternate"}
+    data, _ = heard(itk.ImageData.from_folder, tmp_path, backend=backend, batch_size=6, **options)
+
+    def mirrored(epoch):
+        data.train.set_epoch(epoch)
+        images = torch.cat([x.clone() for x, _ in data.train])[:, 0, 0]
+        return {round(row.max().item() * 255 / 8): bool(row[-1] > row[0]) for row in images}
+
+    first, second, third = map(mirrored, range(3))
+    assert first == third == {number: not side for number, side in second.items()}
+    assert len(first) == 24 and 4 < sum(first.values()) < 20

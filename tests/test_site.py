@@ -1,7 +1,12 @@
 """The site's pages are made correctly. Quarto, which renders them, is not needed."""
 
+import json
+import re
+from itertools import takewhile
+
 import pytest
-from website import reference
+from lab import NBS
+from website import assembly, reference
 
 import imgtoolkit as itk
 
@@ -39,3 +44,15 @@ def test_the_reference_has_signatures_arguments_examples_and_commands(page, part
     text = reference.pages()[f"reference/{page}.md"]
     assert [part for part in parts if part not in text] == []
     assert not any(leftover in text for leftover in (">>>", "Args:", "doctest", " at 0x"))
+
+
+def test_each_module_notebook_opens_with_its_purpose_and_an_example():
+    def defines_nothing(cell):
+        return not re.match(r"#\| export.*^(def|class) ", "".join(cell["source"]), re.S | re.M)
+
+    for path in assembly.notebooks(NBS.parent)[1]:
+        cells = takewhile(defines_nothing, json.loads(path.read_text())["cells"])
+        opening = [(cell["cell_type"], "".join(cell["source"])) for cell in cells]
+        assert re.fullmatch(r"# .+\n\n> .+", opening[0][1], re.S), path
+        assert [kind for kind, _ in opening].count("markdown") >= 2, path
+        assert any(kind == "code" and not text.startswith("#|") for kind, text in opening), path

@@ -41,7 +41,7 @@ def anonymous(text: str, folders: Mapping[Path, str]) -> str:
         if path != path.parent
     }
     for spelling in sorted(spellings, key=len, reverse=True):
-        text = re.sub(re.escape(spelling) + r"(?![\w-])", spellings[spelling], text)
+        text = re.sub(rf"(?<![\w-]){re.escape(spelling)}(?![\w-])", spellings[spelling], text)
     with suppress(OSError, KeyError):  # a container's user may have no name
         user = re.compile(rf"(?<![^\W_]){re.escape(getpass.getuser())}(?![^\W_])", re.I)
         text = re.sub(r"\S*[/\\]\S*", lambda path: user.sub("USER", path[0]), text)
