@@ -82,8 +82,10 @@ _MOST_ERROR = {"fp32": 0.1, "fp16": 0.1, "bf16": 0.25}
 
 def check_gradients(device: str, precision: str | None = None) -> Result:
     """Whether a step has the right gradients; with no `precision`, in the device's 16 bits."""
-    if precision is None and (precision := native_precision(torch.device(device))) == "fp32":
-        return Result("SKIP", "this device trains in fp32")
+    if precision is None:
+        precision = native_precision(torch.device(device))
+        if precision == "fp32":
+            return Result("SKIP", "this device trains in fp32")
     errors, limit = gradient_errors(device, precision), _MOST_ERROR[precision]
     if not (wrong := [name for name, error in errors.items() if error > limit]):
         worst = max(errors.values())

@@ -25,7 +25,7 @@ def _filters(images: Tensor, kernel: int, stride: int, eps: float) -> Tensor:
     gains = (variances.clamp(min=0) + eps).rsqrt() * (variances > _NO_VARIANCE * variances[-1])
     # A direction's sign is arbitrary. Fixing it makes the filters the same on every machine.
     signs = (torch.linspace(1, 2, len(gains), dtype=gains.dtype).square() @ directions).sign()
-    return (directions * gains * signs).T.flip(0)
+    return torch.flip((directions * gains * signs).T, [0])
 
 
 def _check_images(images: Tensor, kernel: int) -> None:
