@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint export check-export docs outputs
+.PHONY: lab test test-notebooks lint export check-export docs outputs
 
 lab: .venv/.user
 	$(BIN)/imgtoolkit lab --open nbs/index.ipynb $(ARGS)
 
 # One thread per process: the notebooks and the tests each run two at a time.
-test: lint check-export
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+test: check-export
+	$(MAKE) -j 2 lint test-notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# pytest runs the tour, in a browser.
+test-notebooks: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --timing --skip-file-re '^[_.]|^index\.'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -66,7 +66,8 @@ def still_html(html: str) -> str:
 
 
 def quiet_text(text: str) -> str:
-    """`text` without progress bars, and without the file and line that a warning names."""
+    """`text` without progress bars, and without the places of warnings and temporary files."""
+    text = re.sub(rf"{re.escape(tempfile.gettempdir())}/tmp\w+/", "", text)
     text = re.sub(r"^.*\d+%\|.*\n?", "", text.replace("\r\n", "\n"), flags=re.M)
     return re.sub(r"^\S+\.py:\d+: (\w*Warning: .*\n)(  \S.*\n)?", r"\1", text, flags=re.M)
 

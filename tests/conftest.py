@@ -17,6 +17,12 @@ with suppress(ImportError):  # test_gpu.py runs on a machine that has only pytes
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest files first, so that no worker is left to run one alone at the end."""
+    longest = ("test_jupyter.py", "test_manual.py", "test_resume.py", "test_distributed.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -23,6 +23,7 @@ from imgtoolkit.cli import main
 # Shell lines and Python blocks that are not run, by a pattern that they contain, and why.
 CANNOT_RUN = {
     r"^make \w+": "It installs packages, and `make test` is this very run.",
+    r"pip install ": "It would replace the packages under test.",
     r"^torchrun --nnodes": "It needs several machines.",
 }
 NOT_CODE = {"text"}

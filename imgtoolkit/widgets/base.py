@@ -185,7 +185,7 @@ class Panel(w.VBox):
         self.observe(self.acting(lambda change: action(change["new"]), raises=True), name)
 
     def _copy(self) -> str:
-        note = note_html("A saved picture. Run the cell for the controls.")
+        note = note_html("A saved view. Run the cell for the controls.")
         content = _HIDE_ERROR + note + self.saved_html
         return f'<div class="itk-saved-copy itk-saved-{self._id}">{content}</div>'
 
