@@ -82,7 +82,7 @@ def kept(outputs, screenshots):
             if not output.text.strip():
                 continue
         elif WIDGET_VIEW in data:
-            if not screenshots:  # another library's progress bar
+            if "%|" in data["text/plain"] or not screenshots:  # another library's progress bar
                 continue
             del data[WIDGET_VIEW]
             data["image/png"] = base64.b64encode(screenshots.pop(0))
