@@ -7,8 +7,10 @@ __all__ = ['Recipe', 'fast_recipe']
 
 # %% ../../nbs/experiments/recipes.ipynb #0fdcc607
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..core.arguments import check_number
@@ -18,9 +20,12 @@ from ..core.state import preserve_rng, seed_everything
 from ..data.image_data import ImageData
 from ..data.loading.samplers import as_height_width
 from ..data.sources.folders import usual_side
+from ..engine.epochs import ResumableLoader
+from ..models.fast_resnet import FastResNet
 from ..models.xresnet import XResNet
 from ..optim.schedules import Schedule, piecewise_linear
 from ..runs.history import History
+from ..runs.reading import read_record
 from ..train.learner import Learner
 
 # %% ../../nbs/experiments/recipes.ipynb #ade28eea
@@ -37,18 +42,68 @@ class Recipe:
         return self.learn.fit(self.epochs, self.schedule, resume=resume)
 
 # %% ../../nbs/experiments/recipes.ipynb #8895aeec
-_THUMBNAIL_SIDE, _PHOTO_SIDE = 48, 96
+_THUMBNAIL_SIDE, _PHOTO_SIDE, _LONG_RUN = 48, 96, 20
 
 
-def _fast_data(folder: StrPath, options: Mapping[str, Any]) -> ImageData:
-    size = options.get("size") or min(usual_side(folder) or _PHOTO_SIDE, _PHOTO_SIDE)
+@dataclass(frozen=True)
+class _Choices:
+    epochs: int
+    data: dict[str, Any]
+    stem: tuple[int, ...] = ()  # kernel, stride, channels
+    widths: tuple[int, ...] = ()
+    depths: tuple[int, ...] = ()
+
+
+def _choose(size: Any, is_long: bool) -> _Choices:
     height, width = as_height_width(size)
     if min(height, width) <= _THUMBNAIL_SIDE:
-        suited: dict[str, Any] = {"pad_crop": 1, "batch_size": 128}
-    else:
-        sizes = [(height * sixths // 6, width * sixths // 6) for sixths in (4, 5, 6)]
-        suited = {"area": (0.5, 1.0), "progressive": sizes}
-    return ImageData.from_folder(folder, **{"size": size, **suited, **options})
+        data: dict[str, Any] = {
+            "pad_crop": 2 if is_long else 1,
+            "batch_size": 128,
+            "flip": "alternate",
+        }
+        widths = (64, 128, 256) if is_long else (32, 64, 128)
+        return _Choices(8, data, (2, 1, 12), widths, (0, 1, 1))
+    sizes = [(height * sixths // 6, width * sixths // 6) for sixths in (4, 5, 6)]
+    data = {"area": (0.35 if is_long else 0.5, 1.0), "progressive": sizes, "flip": "alternate"}
+    return _Choices(6, data, (4, 4, 32), (64, 128, 256) if is_long else (64, 128, 128), (1, 1, 1))
+
+# %% ../../nbs/experiments/recipes.ipynb #1d065d6b
+def _network(data: ImageData, chosen: _Choices) -> FastResNet:
+    images = ResumableLoader(data.train).peek()[0].float()
+    options = data.options
+    sizes = [as_height_width(options.size), *(options.size_at(i / 100) for i in range(101))]
+    sizes += options.multi_scale.sizes(options.size) if options.multi_scale else []
+    side, (kernel, stride, channels) = min(map(min, sizes)), chosen.stem
+    kernel = min(kernel, side)
+    features = min(512, 64 * math.ceil(len(data.classes) / 32))
+    return FastResNet(
+        images,
+        len(data.classes),
+        stem=(kernel, stride, min(channels, images.shape[1] * kernel**2)),
+        widths=(*chosen.widths[:-1], max(chosen.widths[-1], features)),
+        depths=chosen.depths,
+        halvings=max(0, int(math.log2(((side - kernel) // stride + 1) / 2))),
+    )
+
+# %% ../../nbs/experiments/recipes.ipynb #c6c8debc
+def _version_of(run_dir: StrPath | None) -> int:
+    record = read_record(Path(run_dir).expanduser()) if run_dir else None
+    return 1 if record and record.fits and record.fits[0].settings.get("model") == "XResNet" else 2
+
+
+def _network_1(data: ImageData) -> XResNet:
+    is_small = min(as_height_width(data.options.size)) <= _THUMBNAIL_SIDE
+    stride, widths = (1, (32, 64, 128)) if is_small else (4, (64, 128, 256))
+    return XResNet(1, [1, 1, 1], c_out=len(data.classes), widths=widths, stem_stride=stride)
+
+
+def _choose_1(size: Any) -> _Choices:
+    height, width = as_height_width(size)
+    if min(height, width) <= _THUMBNAIL_SIDE:
+        return _Choices(8, {"pad_crop": 1, "batch_size": 128})
+    sizes = [(height * sixths // 6, width * sixths // 6) for sixths in (4, 5, 6)]
+    return _Choices(6, {"area": (0.5, 1.0), "progressive": sizes})
 
 # %% ../../nbs/experiments/recipes.ipynb #31116207
 _CHOSEN: dict[str, Any] = {"optimizer": "muon", "weight_decay": 0.05}
@@ -66,15 +121,19 @@ def fast_recipe(
     seed: int = 0,
     epochs: int | None = None,
     data_options: Mapping[str, Any] | None = None,
+    version: int | None = None,
     **learner_options: Any,
 ) -> Recipe:
-    """A small XResNet with Muon, set up to train quickly from random weights.
+    """A small residual network with Muon, set up to train quickly from random weights.
 
     Args:
         folder: Class folders, as for `ImageData.from_folder`.
         seed: Decides the weights and the batches.
-        epochs: 6 unless given, or 8 for images of 48 px or less.
+        epochs: 6 unless given, or 8 for images of 48 px or less. From 20 on, the network is wider
+            and the augmentation stronger.
         data_options: Options of `ImageData.from_folder`, in place of the recipe's.
+        version: 2, or 1 for a slower recipe with an `XResNet`. By default 2, unless `run_dir`
+            holds a run of version 1.
         validate_every: Validate after every n-th epoch. By default only after the last.
 
     Example:
@@ -83,16 +142,22 @@ def fast_recipe(
     check_number("seed", seed, 0, whole=True)
     if epochs is not None:
         check_number("epochs", epochs, 1, whole=True)
-    data = _fast_data(folder, data_options or {})
-    if min(as_height_width(data.options.size)) <= _THUMBNAIL_SIDE:
-        epochs, stride, widths = epochs or 8, 1, (32, 64, 128)
-    else:
-        epochs, stride, widths = epochs or 6, 4, (64, 128, 256)
+    version = _version_of(learner_options.get("run_dir")) if version is None else version
+    check_number("version", version, 1, 2, whole=True)
+    given, options, lr = dict(data_options or {}), _CHOSEN | learner_options, 0.02
+    size = given.get("size") or min(usual_side(folder) or _PHOTO_SIDE, _PHOTO_SIDE)
+    chosen = _choose_1(size) if version == 1 else _choose(size, (epochs or 0) >= _LONG_RUN)
+    data = ImageData.from_folder(folder, **{"size": size, **chosen.data, **given})
     with preserve_rng():
         seed_everything(seed)
-        model = XResNet(1, [1, 1, 1], c_out=len(data.classes), widths=widths, stem_stride=stride)
-    options = _CHOSEN | learner_options
+        model = _network_1(data) if version == 1 else _network(data, chosen)
+    if version == 1:
+        schedule = piecewise_linear([0, 0.05, 0.4, 1], [lr / 10, lr, lr, 0])
+    else:
+        momenta = [0.8] * 4 if options["optimizer"] == "muon" else None
+        schedule = piecewise_linear([0, 0.03, 0.3, 1], [lr / 10, lr, lr, 0], momenta=momenta)
+        options["lr_scales"] = dict(options.get("lr_scales") or {})
+        options["lr_scales"].setdefault("*bias", 4)
+    epochs = epochs or chosen.epochs
     options["validate_every"] = options.get("validate_every") or epochs
-    learn = Learner(model, data, seed=seed, **options)
-    lr = 0.02
-    return Recipe(learn, epochs, piecewise_linear([0, 0.05, 0.4, 1], [lr / 10, lr, lr, 0]))
+    return Recipe(Learner(model, data, seed=seed, **options), epochs, schedule)

@@ -91,7 +91,7 @@ class Run(RunRecord):
         written to the folder until the Learner trains.
 
         Args:
-            model: The network, unless it was an unedited XResNet or timm model.
+            model: The network, unless it was an unedited XResNet, fast recipe or timm model.
             data: The data, unless it was an `ImageData` from a folder, a table file or split files.
             loss, optimizer, metrics, callbacks: As for `Learner`, if they were your own code.
             device: Where to train.
@@ -102,7 +102,7 @@ class Run(RunRecord):
             return self.make_learner()
         if self.path is None or not self.records:
             raise ValueError(
-                "This run has no saved state to build on. "
+                "This run has no saved state to build on. Read a run folder with Run.open(path). "
                 "For one that compare kept in memory, call learner() without arguments."
             )
         fit = (self.fits or self.records)[-1]

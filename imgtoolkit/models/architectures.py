@@ -16,6 +16,7 @@ from torch import nn
 
 from ..core.describe import plain_attributes
 from ..core.state import preserve_rng
+from .fast_resnet import FastResNet
 from .heads import find_heads
 from .hugging_face import build_transformers, transformers_arguments
 from .mish import Mish
@@ -70,6 +71,13 @@ def _build_timm(
     return cast(nn.Module, model)
 
 
+def _build_fast(c_in: int, **arguments: Any) -> nn.Module:
+    side = arguments["stem"][0]
+    if len(arguments["widths"]) + sum(arguments["depths"]) > MAX_BLOCKS or c_in * side**2 > 4096:
+        raise ValueError(f"it asks for more than {MAX_BLOCKS} blocks, or for a huge stem")
+    return FastResNet(torch.ones(1, c_in, side, side, device="cpu"), **arguments)
+
+
 def build_model(description: dict[str, Any]) -> nn.Module:
     """An untrained model from `describe_model`'s result."""
     arguments = description["arguments"]
@@ -78,6 +86,8 @@ def build_model(description: dict[str, Any]) -> nn.Module:
             if sum(arguments["layers"]) > MAX_BLOCKS:
                 raise ValueError(f"it asks for more than {MAX_BLOCKS} blocks")
             return XResNet(**arguments | {"act_cls": _ACTIVATIONS[arguments["act_cls"]]})
+        if description["kind"] == "fast_resnet":
+            return _build_fast(**arguments)
         if description["kind"] == "transformers":
             return build_transformers(**arguments)
         return _build_timm(**arguments)
@@ -118,6 +128,8 @@ def _candidates(model: nn.Module) -> Iterator[dict[str, Any]]:
             if act_cls is model.config["act_cls"]:
                 arguments = model.config | {"act_cls": name, "c_out": c_out}
                 yield {"kind": "xresnet", "arguments": arguments}
+    elif type(model) is FastResNet:
+        yield {"kind": "fast_resnet", "arguments": model.config | {"c_out": c_out}}
     elif architecture := getattr(model, "pretrained_cfg", {}).get("architecture"):
         for arguments in _timm_candidates(model, architecture, c_out):
             yield {"kind": "timm", "arguments": arguments}

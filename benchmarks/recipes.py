@@ -1,20 +1,25 @@
-"""Accuracy and time on Imagenette: fastai's reference run, the same recipe in ours, and `fast`.
+"""Accuracy and time from random weights: the fast recipe, and fastai's Imagenette reference.
 
 The reference is XResNet-18 with Mish and self-attention, 128 px, batch 64, Ranger, 5 epochs.
 Each run is a new process with an empty cache, timed from its start to its exit. `fastai-1-epoch`
 is for a hurry: its epoch is counted five times and its start-up once, and it gives no accuracy.
+`released` is the fast recipe of the commit that `--release` names, run from that commit's code.
 """
 
 import argparse
+import compileall
 import json
 import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+LONG_EPOCHS = 40
 
 
 def fastai_reference(folder: str, seed: int, device: str, epochs: int = 5) -> tuple[float, float]:
@@ -43,10 +48,13 @@ def our_reference(folder: str, seed: int, device: str) -> tuple[float, float]:
     return float(history.frame["accuracy"].iloc[-1]), 0
 
 
-def fast(folder: str, seed: int, device: str, **options: object) -> tuple[float, float]:
+def fast(
+    folder: str, seed: int, device: str, epochs: int | None = None, **options: object
+) -> tuple[float, float]:
     import imgtoolkit as itk
 
-    recipe = itk.fast_recipe(folder, seed=seed, data_options={"device": device, **options})
+    options["device"] = device
+    recipe = itk.fast_recipe(folder, seed=seed, epochs=epochs, data_options=options)
     return float(recipe.fit().frame["accuracy"].iloc[-1]), 0
 
 
@@ -55,8 +63,18 @@ RUNS = {
     "fastai-1-epoch": lambda *arguments: fastai_reference(*arguments, epochs=1),
     "reference": our_reference,
     "fast": fast,
+    "released": fast,
+    "fast-long": lambda *arguments: fast(*arguments, epochs=LONG_EPOCHS),
     "fast-uncached": lambda *arguments: fast(*arguments, cache=False),
 }
+
+
+def unpack_release(commit: str, folder: Path) -> str:
+    archive, root = folder.with_suffix(".zip"), Path(__file__).parents[1]
+    subprocess.run(["git", "archive", "-o", archive, commit, "imgtoolkit"], cwd=root, check=True)
+    shutil.unpack_archive(archive, folder)
+    compileall.compile_dir(folder, quiet=1)  # as an installation has done
+    return str(folder)
 
 
 def timed(name: str, seed: int, args: argparse.Namespace) -> tuple[float, float]:
@@ -64,8 +82,11 @@ def timed(name: str, seed: int, args: argparse.Namespace) -> tuple[float, float]
         result = Path(scratch, "accuracy")
         command = [sys.executable, __file__, args.folder, "--device", args.device]
         command += ["--child", name, str(seed), str(result)]
+        env = os.environ | {"IMGTOOLKIT_CACHE": scratch}
+        if name == "released":
+            env["PYTHONPATH"] = unpack_release(args.release, Path(scratch, "release"))
         start = time.perf_counter()
-        subprocess.run(command, env=os.environ | {"IMGTOOLKIT_CACHE": scratch}, check=True)
+        subprocess.run(command, env=env, check=True)
         accuracy, left_out = json.loads(result.read_text())
         return accuracy, time.perf_counter() - start + left_out
 
@@ -76,7 +97,7 @@ def main(args: argparse.Namespace) -> None:
     kept = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
     for name in args.runs:
         results = kept.setdefault(name, [])
-        while len(results) < (args.seeds if name in ("fast", "fast-uncached") else 1):
+        while len(results) < (args.seeds if name.split("-")[0] == "fast" else 1):
             results.append(timed(name, len(results), args))
             if args.keep:
                 args.keep.write_text(json.dumps(kept))
@@ -88,6 +109,10 @@ def main(args: argparse.Namespace) -> None:
         line += f"  (runs: {', '.join(f'{a:.1%} in {s:.0f} s' for a, s in results)})"
         if peer and not name.startswith("fastai"):
             line += f"  {peer[0][1] / statistics.mean(seconds):.1f}× faster"
+        if "released" in kept and name != "released":
+            line += (
+                f"  {statistics.mean(seconds) / kept['released'][0][1]:.0%} of the release's time"
+            )
         print(line)
 
 
@@ -96,6 +121,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", help="holds train/ and val/")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=["fastai", "reference", "fast"])
     parser.add_argument("--seeds", type=int, default=3, help="of the fast recipe")
+    parser.add_argument("--release", default="7ac9342", help="the commit for `released`")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--keep", type=Path, help="a JSON file of finished runs, to go on from")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)

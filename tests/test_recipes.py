@@ -1,0 +1,97 @@
+"""The fast recipe on data that it was not tuned on, and the parts that it is made of."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import imgtoolkit as itk
+
+QUIET = {"progress": False}
+
+
+class StopAtStep2(itk.Callback):
+    def after_step(self, learn):
+        if len(learn.history.steps) == 2:
+            learn.stop()
+
+
+def recipe(photos, size=12, **options):
+    data_options = {"size": size, "batch_size": 8}
+    return itk.fast_recipe(photos, **{"epochs": 2, "data_options": data_options} | QUIET | options)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_resumes_with_the_version_that_began_it(photos, tmp_path, version):
+    whole = recipe(photos, version=version)
+    whole.fit()
+    begun = recipe(photos, version=version, run_dir=tmp_path, callbacks=[StopAtStep2()])
+    assert len(begun.fit().steps) == 2
+    resumed = recipe(photos, run_dir=tmp_path)
+    resumed.fit(resume=True)
+    assert isinstance(resumed.learn.model, itk.XResNet) == (version == 1)
+    found, expected = resumed.learn.model.state_dict(), whole.learn.model.state_dict()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "epochs", "weights", "batch_size"), [(32, 8, 307_747, 128), (96, 6, 1_228_867, 64)]
+)
+def test_version_1_keeps_its_released_settings(photos, size, epochs, weights, batch_size):
+    old = itk.fast_recipe(photos, version=1, data_options={"size": size})
+    assert sum(weight.numel() for weight in old.learn.model.parameters()) == weights
+    assert (old.epochs, old.learn.data.train.batch_size) == (epochs, batch_size)
+    assert [old.schedule(at) for at in (0, 0.05, 0.4, 0.7)] == pytest.approx(
+        [2e-3, 0.02, 0.02, 0.01]
+    )
+    assert old.schedule.momentum(0) is None and old.learn.data.options.flip is True
+
+
+@pytest.mark.parametrize(
+    ("size", "epochs"), [(1, 1), (3, 1), (8, 1), ((9, 40), 1), (49, 1), (16, 20), (49, 20)]
+)
+def test_any_size_trains(photos, size, epochs):
+    made = recipe(photos, size, epochs=epochs)
+    assert np.isfinite(made.learn.fit(1, made.schedule).steps["loss"]).all()
+
+
+def test_its_network_exports_and_reopens_without_code(photos, tmp_path):
+    made = recipe(photos, run_dir=tmp_path / "run")
+    made.fit()
+    images = made.learn.example(None)
+    expected = made.learn.model.eval()(images)
+    exported = itk.load_classifier(made.learn.export(tmp_path / "model.safetensors"))
+    for model in (exported.model, itk.Run.open(tmp_path / "run").learner().model):
+        torch.testing.assert_close(model.eval()(images), expected)
+    assert "frozen_random" not in set(made.learn.check().frame["kind"])
+
+
+def test_it_learns_100_classes(tmp_path):
+    """Ten hues times ten directions and spacings of stripes, in noise."""
+    rng, (rows, columns) = np.random.default_rng(0), np.mgrid[:16, :16]
+    for label in range(100):
+        hue, pattern = divmod(label, 10)
+        colour = np.cos(2 * np.pi * (hue / 10 + np.arange(3) / 3))
+        wave = (rows, columns)[pattern % 2] * 2 * np.pi / (2.5, 3.3, 4.5, 7, 14)[pattern // 2]
+        (tmp_path / str(label)).mkdir()
+        for i in range(15):
+            stripes = np.sin(wave + rng.uniform(0, 7))[..., None]
+            pixels = 128 + 40 * colour + 40 * stripes + rng.normal(0, 15, (16, 16, 3))
+            Image.fromarray(pixels.clip(0, 255).astype("uint8")).save(tmp_path / f"{label}/{i}.png")
+    made = itk.fast_recipe(tmp_path, epochs=5, **QUIET)
+    assert made.learn.model.fc.in_features == 256
+    assert made.fit().frame["accuracy"].iloc[-1] > 0.8
+
+
+def test_whitened_patches_are_uncorrelated_and_equally_strong():
+    noise = torch.randn(32, 3, 13, 13, generator=torch.Generator().manual_seed(0))
+    images = nn.functional.avg_pool2d(noise + noise.mean(1, keepdim=True), 2, stride=1)
+    values = itk.PatchWhitening(images, eps=0)(images).movedim(1, -1).flatten(0, 2)
+    torch.testing.assert_close(values.T @ values / len(values), torch.eye(12), atol=1e-3, rtol=0)
+
+
+def test_identity_init_passes_its_input_on():
+    model = nn.Sequential(nn.Conv2d(4, 6, 3, padding=1, bias=False))
+    images = torch.randn(2, 4, 5, 5)
+    torch.testing.assert_close(itk.identity_init(model, scale=0.5)(images)[:, :4], images / 2)
