@@ -234,7 +234,7 @@ def load_classifier(
     Args:
         path: The safetensors or ONNX file.
         model: The network to load it into, if `export` said that it would be needed. An unedited
-            XResNet, timm or transformers model builds itself, with no download.
+            XResNet, fast recipe, timm or transformers model builds itself, with no download.
         device: Where to predict. By default a GPU, if there is one. ONNX runs on the CPU.
 
     Example:
