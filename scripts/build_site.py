@@ -4,6 +4,7 @@ Only notebooks whose code changed are run, and only pages that changed are rende
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,6 +47,16 @@ def stale(names: list[str], project: Path) -> list[str]:
     ]
 
 
+def drop_unused_scripts(site: Path) -> None:
+    """Quarto has pages with HTML outputs load jQuery and RequireJS from a CDN. Ours use neither."""
+    loads = r'src="https://[^"]*/(jquery|require)\.min\.js"[^>]*>'
+    for page in site.rglob("*.html"):
+        html = page.read_text()
+        kept = re.sub(rf"<script ({loads}|[^>]*>define\('jquery'[^<]*)</script>", "", html)
+        if kept != html:
+            page.write_text(kept)
+
+
 def main() -> None:
     faults = run_changed(notebooks(ROOT)[1], CACHE, workers=min(os.cpu_count() or 1, 4))
     files = project_files(ROOT, CACHE)
@@ -59,6 +70,7 @@ def main() -> None:
         if not name.endswith(PAGES + SETTINGS):
             (SITE / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(PROJECT / name, SITE / name)
+    drop_unused_scripts(SITE)
     if faults := faults + broken_links(SITE):
         sys.exit("\n".join(faults))
     folder = SITE.relative_to(ROOT)
