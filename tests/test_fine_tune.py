@@ -175,6 +175,19 @@ def test_the_command_line_fine_tunes_dinov2_and_scores_its_export(tmp_path, caps
     assert "--recipe pretrained" in capsys.readouterr().err
 
 
+def test_a_head_for_thumbnails_reads_their_centre_and_spread():
+    model, x = itk.pretrained_model("facebook/dinov2-small", 2).eval(), torch.randn(2, 3, 56, 84)
+    plain = model.features(x)
+    model.read_layout()
+    states = model.body.dinov2(x, output_hidden_states=True).hidden_states
+    expected = [plain]
+    for block in (6, 9, 12):
+        patches = model.body.dinov2.layernorm(states[block])[:, 1:]
+        middle = [6 * row + column for row in (1, 2) for column in (1, 2, 3, 4)]
+        expected += [patches[:, middle].mean(dim=1), patches.std(dim=1, correction=0)]
+    torch.testing.assert_close(model.features(x), torch.cat(expected, 1), atol=1e-3, rtol=0)
+
+
 def test_dinov2s_features_are_those_of_transformers():
     model, x = itk.pretrained_model("facebook/dinov2-small", 2).eval(), torch.randn(2, 3, 42, 56)
     theirs = model.body(x, output_hidden_states=True)

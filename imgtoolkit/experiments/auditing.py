@@ -26,7 +26,7 @@ from ..data.images.store import ImageStore
 from ..data.loading.loader import ImageLoader
 from ..data.loading.options import PipelineOptions
 from ..engine.engine import Engine
-from .backbones import DEFAULT_MODEL, Backbone
+from .backbones import DEFAULT_MODEL, Backbone, median_side
 from ..optim.plans import HEAD_PLAN
 from ..train.learner import Learner
 
@@ -44,10 +44,10 @@ def _reloaded(loader: ImageLoader, options: PipelineOptions) -> ImageLoader:
 def _pretrained(data: ImageData, name: StrPath) -> tuple[Engine, PipelineOptions]:
     backbone, own = Backbone(name), data.options
     kept = {key: getattr(own, key) for key in ("value_range", "color_profiles", "resize_mode")}
-    wanted = backbone.options(float(np.median(data.train.store.shapes.min(axis=1))))
+    wanted = backbone.options(side := median_side(data))
     options = PipelineOptions(**wanted | kept)
     classes = backbone.export.classes if backbone.export else data.classes
-    return Engine(backbone.build(classes, options.size), data.device, "auto"), options
+    return Engine(backbone.build(classes, options.size, side), data.device, "auto"), options
 
 
 def data_to_audit(source: Learner | ImageData | StrPath, corrections: StrPath | None) -> ImageData:

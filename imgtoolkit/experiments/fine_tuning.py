@@ -21,7 +21,7 @@ from ..core.state import preserve_rng, seed_everything
 from ..data.doubts import warn
 from ..data.image_data import ImageData
 from ..data.sources.folders import usual_side
-from .backbones import DEFAULT_MODEL, Backbone, freeze_body
+from .backbones import DEFAULT_MODEL, Backbone, freeze_body, median_side
 from ..models.heads import layer_groups, layerwise_lr_scales
 from ..optim.schedules import one_cycle
 from ..train.learner import Learner
@@ -137,7 +137,7 @@ def fine_tune(
         backbone.check_suits(data := folder_or_data)
     with preserve_rng():
         seed_everything(seed)
-        network = backbone.build(data.classes, data.options.size)
+        network = backbone.build(data.classes, data.options.size, median_side(data))
     learn = Learner(
         network,
         data,

@@ -20,6 +20,13 @@ from torch import Tensor, nn
 from .heads import find_heads
 
 # %% ../../nbs/models/hugging_face.ipynb #9876b7c7
+def _centre_and_spread(patches: Tensor) -> list[Tensor]:
+    """The mean of the middle patches of N×H×W×C, and the standard deviation of all."""
+    rows, columns = (slice(side // 4, side - side // 4) for side in patches.shape[1:3])
+    variance = patches.var(dim=(1, 2), correction=0)
+    return [patches[:, rows, columns].mean(dim=(1, 2)), (variance + 1e-6).sqrt()]
+
+
 class TransformersClassifier(nn.Module):
     """A `body` from transformers, and a linear `head` on its pooled features."""
 
@@ -32,6 +39,7 @@ class TransformersClassifier(nn.Module):
         self._adds_detail = (
             body.config.model_type == "dinov2" and body.config.num_hidden_layers >= 8
         )
+        self.reads_layout = False
         if "ForImageClassification" in type(body).__name__:
             ((name, old),) = find_heads(body).items()
             body.set_submodule(name, nn.Identity())
@@ -41,6 +49,8 @@ class TransformersClassifier(nn.Module):
                 side = getattr(body.config, "image_size", 224)
                 width = self.eval().features(torch.zeros(1, 3, side, side)).shape[1]
         self.head = nn.Linear(width, c_out)
+        if getattr(body.config, "reads_layout", False):
+            self.read_layout()
         self.train()
 
     def features(self, x: Tensor) -> Tensor:
@@ -51,18 +61,28 @@ class TransformersClassifier(nn.Module):
         pooled: Tensor | None = outputs.get("logits", outputs.get("pooler_output"))
         return (outputs["last_hidden_state"].mean(dim=1) if pooled is None else pooled).flatten(1)
 
+    def read_layout(self) -> None:
+        """Give DINOv2 a new head, which also reads the centre and the spread of three blocks."""
+        if self._adds_detail:
+            self.reads_layout = self.body.config.reads_layout = True  # so that exports keep it
+            self.head = nn.Linear(9 * self.body.config.hidden_size, self.head.out_features)
+
     def _detailed_features(self, x: Tensor) -> Tensor:
         # Not `output_hidden_states`, which leaves hooks on the model.
         base = self.body.base_model
-        tokens, norm = base.embeddings(x), base.layernorm
-        for block in base.encoder.layer:
+        tokens, norm, normed = base.embeddings(x), base.layernorm, []
+        for from_end, block in enumerate(base.encoder.layer, -len(base.encoder.layer)):
             tokens = block(tokens)
-            if block is base.encoder.layer[-4]:
-                earlier = F.layer_norm(
-                    tokens, norm.normalized_shape, norm.weight, norm.bias, norm.eps
-                )
+            if from_end == -4 or (from_end == -7 and self.reads_layout):
+                weights = norm.weight, norm.bias
+                normed.append(F.layer_norm(tokens, norm.normalized_shape, *weights, norm.eps))
         last = norm(tokens)
-        return torch.cat([last[:, 0], last[:, 1:].mean(dim=1), earlier[:, 1:].mean(dim=1)], dim=1)
+        found = [last[:, 0], last[:, 1:].mean(dim=1), normed[-1][:, 1:].mean(dim=1)]
+        if self.reads_layout:
+            rows, columns = (side // self.body.config.patch_size for side in x.shape[2:])
+            for each in (*normed, last):
+                found += _centre_and_spread(each[:, 1:].unflatten(1, (rows, columns)))
+        return torch.cat(found, dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.head(self.features(x))
