@@ -66,7 +66,7 @@ def _choose(size: Any, is_long: bool) -> _Choices:
         return _Choices(10, data, (2, 1, 12), widths, (0, 1, 1))
     sizes = [(height * sixths // 6, width * sixths // 6) for sixths in (4, 5, 6)]
     data = {"area": (0.35 if is_long else 0.5, 1.0), "progressive": sizes, "flip": "alternate"}
-    return _Choices(8, data, (4, 4, 32), (64, 128, 256) if is_long else (64, 128, 128), (1, 1, 1))
+    return _Choices(10, data, (4, 4, 32), (64, 128, 256) if is_long else (64, 128, 128), (1, 1, 1))
 
 # %% ../../nbs/experiments/recipes.ipynb #1d065d6b
 def _network(data: ImageData, chosen: _Choices) -> FastResNet:
@@ -129,8 +129,7 @@ def fast_recipe(
     Args:
         folder: Class folders, as for `ImageData.from_folder`.
         seed: Decides the weights and the batches.
-        epochs: 8 unless given, or 10 for images of 48 px or less. From 20 on, the network is wider
-            and the augmentation stronger.
+        epochs: 10 unless given. From 20 on, the network is wider and the augmentation stronger.
         data_options: Options of `ImageData.from_folder`, in place of the recipe's.
         version: 2, or 1 for a slower recipe with an `XResNet`. By default 2, unless `run_dir`
             holds a run of version 1.
