@@ -86,8 +86,9 @@ class Painter:
     def box(self, layer: Layer, scope: Layer, frames: _Frames) -> Box:
         """The box of `layer`, as seen from `scope`."""
         shared = any(leaf.shared for leaf in layer.leaves)
-        marks = ", ".join(["frozen"] * layer.frozen + ["shared"] * shared)
-        lines = [*self.wording.names(layer, scope), *self.cost_lines(layer), marks]
+        lines = [*self.wording.names(layer, scope), *self.cost_lines(layer)]
+        frozen = layer.frozen and "now frozen" not in lines
+        lines.append(", ".join(["frozen"] * frozen + ["shared"] * shared))
         self._used.add(key := self.color_key(layer))
         details = (f"{name}: {text}" for name, text in self.details(layer).items())
         return Box(

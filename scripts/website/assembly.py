@@ -49,9 +49,10 @@ def _entries(pages: list[Page]) -> list[dict[str, str]]:
 
 
 def _sidebars(written: list[Page], made: list[Page], parts: dict[str, list[Page]]) -> list[dict]:
-    """One for the guide, in the order of the README's links, and one for each part of the code."""
+    """One for the guide, in the order of the README's tables, and one for each part of the code."""
     front, *others = written
-    order = ["nbs/index.ipynb", *LINK_TARGET.findall(front.prose), *(p.path for p in others)]
+    tables = "\n".join(line for line in front.prose.splitlines() if line.startswith("|"))
+    order = ["nbs/index.ipynb", *LINK_TARGET.findall(tables), *(p.path for p in others)]
     others.sort(key=lambda page: order.index(page.path))
 
     def section(title: str, folder: str) -> dict[str, object]:

@@ -27,8 +27,10 @@ format:
       dark: [default, site.scss, dark.scss]
     respect-user-color-scheme: true
     highlight-style: a11y
+    code-overflow: wrap
     toc: true
     html-math-method: plain
     html-table-processing: none
     grid:
+      margin-width: 190px
       body-width: 900px  # the width that diagrams and plots are drawn for
