@@ -62,8 +62,8 @@ def _choose(size: Any, is_long: bool) -> _Choices:
             "batch_size": 128,
             "flip": "alternate",
         }
-        widths = (64, 128, 256) if is_long else (32, 64, 128)
-        return _Choices(10, data, (2, 1, 12), widths, (0, 1, 1))
+        widths = (64, 128, 256) if is_long else (32, 96, 192)
+        return _Choices(8, data, (2, 1, 12), widths, (0, 1, 1))
     sizes = [(height * sixths // 6, width * sixths // 6) for sixths in (4, 5, 6)]
     data = {"area": (0.35 if is_long else 0.5, 1.0), "progressive": sizes, "flip": "alternate"}
     return _Choices(10, data, (4, 4, 32), (64, 128, 256) if is_long else (64, 128, 128), (1, 1, 1))
@@ -129,7 +129,8 @@ def fast_recipe(
     Args:
         folder: Class folders, as for `ImageData.from_folder`.
         seed: Decides the weights and the batches.
-        epochs: 10 unless given. From 20 on, the network is wider and the augmentation stronger.
+        epochs: 10 unless given, or 8 for images of 48 px or less. From 20 on, the network is wider
+            and the augmentation stronger.
         data_options: Options of `ImageData.from_folder`, in place of the recipe's.
         version: 2, or 1 for a slower recipe with an `XResNet`. By default 2, unless `run_dir`
             holds a run of version 1.
