@@ -91,6 +91,11 @@ def test_whitened_patches_are_uncorrelated_and_equally_strong():
     torch.testing.assert_close(values.T @ values / len(values), torch.eye(12), atol=1e-3, rtol=0)
 
 
+def test_grey_images_start_with_sound_gradients():
+    learn = recipe(itk.sample_data().root, 14).learn
+    assert "exploding" not in set(learn.check().frame["kind"])
+
+
 def test_identity_init_passes_its_input_on():
     model = nn.Sequential(nn.Conv2d(4, 6, 3, padding=1, bias=False))
     images = torch.randn(2, 4, 5, 5)

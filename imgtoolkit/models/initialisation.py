@@ -6,12 +6,14 @@
 __all__ = ['Module', 'identity_init']
 
 # %% ../../nbs/models/initialisation.ipynb #7fd6d87a
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
 from torch import nn
 
 from ..core.arguments import check_number
+from .whitening import PatchWhitening
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -43,9 +45,17 @@ def identity_init(model: Module, *, scale: float = 1.0) -> Module:
             f"{type(model).__name__} has no trainable Conv2d of stride 1 with an odd kernel "
             "larger than 1×1, so identity_init would change nothing. Leave it out."
         )
+    convs = [x for x in model.modules() if isinstance(x, nn.Conv2d)]
+    feeds = {later: earlier for earlier, later in pairwise(convs)}
     with torch.no_grad():
         for layer in layers:
+            random = layer.weight.clone()
             for group in layer.weight.chunk(layer.groups):
                 nn.init.dirac_(group[: group.shape[1]])
+            if isinstance(stem := feeds.get(layer), PatchWhitening) and layer.groups == 1:
+                # Grey images leave some of its outputs at zero, and a norm would blow up their copies.
+                count = min(stem.out_channels, layer.out_channels)
+                is_live = stem.weight[:count].flatten(1).any(dim=1).view(-1, 1, 1, 1)
+                layer.weight[:count] = layer.weight[:count].where(is_live, random[:count])
             layer.weight.mul_(scale)
     return model
