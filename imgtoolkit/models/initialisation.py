@@ -53,7 +53,7 @@ def identity_init(model: Module, *, scale: float = 1.0) -> Module:
             for group in layer.weight.chunk(layer.groups):
                 nn.init.dirac_(group[: group.shape[1]])
             if isinstance(stem := feeds.get(layer), PatchWhitening) and layer.groups == 1:
-                # Grey images leave some of its outputs at zero, and a norm would blow up their copies.
+                # Grey images leave some outputs at zero, and a norm would blow up their copies.
                 count = min(stem.out_channels, layer.out_channels)
                 is_live = stem.weight[:count].flatten(1).any(dim=1).view(-1, 1, 1, 1)
                 layer.weight[:count] = layer.weight[:count].where(is_live, random[:count])
