@@ -92,8 +92,7 @@ class Film:
         strip = Image.new("RGB", (width, height * len(self.frames)))
         for place, frame in enumerate(self.frames):
             strip.paste(frame, (0, place * height))
-        # With kmeans, the colours settle on the common ones, and greys stay grey.
-        strip = strip.quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=1, dither=Image.Dither.NONE)
+        strip = strip.quantize(255, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
         first, *rest = (
             strip.crop((0, top, width, top + height)) for top in range(0, strip.height, height)
         )

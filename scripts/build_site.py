@@ -64,8 +64,9 @@ def main() -> None:
     changed = stale(list(files), PROJECT)
     if len(changed) > 20:  # one call for the whole project is then quicker
         subprocess.run(["quarto", "render"], cwd=PROJECT, check=True)
-    elif changed:
-        subprocess.run(["quarto", "render", *changed], cwd=PROJECT, check=True)
+    else:
+        for page in changed:  # Quarto would hand a second name to Pandoc
+            subprocess.run(["quarto", "render", page], cwd=PROJECT, check=True)
     for name in files:  # Quarto copies an image only with a page that shows it
         if not name.endswith(PAGES + SETTINGS):
             (SITE / name).parent.mkdir(parents=True, exist_ok=True)
