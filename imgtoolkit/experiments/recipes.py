@@ -18,6 +18,7 @@ from ..core.files import StrPath
 from ..core.signatures import spells_out
 from ..core.state import preserve_rng, seed_everything
 from ..data.image_data import ImageData
+from ..data.loading.options import image_sizes
 from ..data.loading.samplers import as_height_width
 from ..data.sources.folders import usual_side
 from ..engine.epochs import ResumableLoader
@@ -71,10 +72,7 @@ def _choose(size: Any, is_long: bool) -> _Choices:
 # %% ../../nbs/experiments/recipes.ipynb #1d065d6b
 def _network(data: ImageData, chosen: _Choices) -> FastResNet:
     images = ResumableLoader(data.train).peek()[0].float()
-    options = data.options
-    sizes = [as_height_width(options.size), *(options.size_at(i / 100) for i in range(101))]
-    sizes += options.multi_scale.sizes(options.size) if options.multi_scale else []
-    side, (kernel, stride, channels) = min(map(min, sizes)), chosen.stem
+    side, (kernel, stride, channels) = min(map(min, image_sizes(data.options))), chosen.stem
     kernel = min(kernel, side)
     features = min(512, 64 * math.ceil(len(data.classes) / 32))
     return FastResNet(
