@@ -73,6 +73,7 @@ from .models.mish import MishJit as MishJit
 from .models.pretrained import pretrained_model as pretrained_model
 from .models.pretrained import pretrained_options as pretrained_options
 from .models.whitening import PatchWhitening as PatchWhitening
+from .models.winograd import WinogradConv2d as WinogradConv2d
 from .models.xresnet import XResNet as XResNet
 from .models.xresnet import xresnet101 as xresnet101
 from .models.xresnet import xresnet152 as xresnet152

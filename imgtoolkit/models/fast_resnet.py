@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from .initialisation import identity_init
 from .layers import pick_layers
 from .whitening import PatchWhitening
+from .winograd import WinogradConv2d
 
 # %% ../../nbs/models/fast_resnet.ipynb #bea6b911
 def _conv(c_in: int, c_out: int, *, pooled: bool = False) -> nn.Sequential:
-    layers = OrderedDict[str, nn.Module](conv=nn.Conv2d(c_in, c_out, 3, padding=1, bias=False))
+    layers = OrderedDict[str, nn.Module](conv=WinogradConv2d(c_in, c_out, bias=False))
     if pooled:
         layers["pool"] = nn.MaxPool2d(2)
     layers.update(bn=nn.BatchNorm2d(c_out, momentum=0.3), act=nn.Hardswish())

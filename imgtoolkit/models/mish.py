@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.tensors import is_plain_cpu_tensor
+
 # %% ../../nbs/models/mish.ipynb #0e9020b4
 _SATURATED = 20.0
 
@@ -107,13 +109,9 @@ _SMALL = 1 << 15
 
 def _suits_cpu_path(x: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
-        and type(x) is Tensor
-        and not torch._C._is_tracing()  # noqa: SLF001
-        and x.is_cpu
+        is_plain_cpu_tensor(x)
         and x.numel() >= _SMALL
         and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
-        and not torch._C._are_functorch_transforms_active()  # noqa: SLF001
         and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))
     )
 
