@@ -9,7 +9,7 @@ __all__ = ['Recipe', 'fast_recipe']
 import inspect
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class Recipe:
         return self.learn.fit(self.epochs, self.schedule, resume=resume)
 
 # %% ../../nbs/experiments/recipes.ipynb #8895aeec
-_THUMBNAIL_SIDE, _PHOTO_SIDE, _LONG_RUN = 48, 96, 20
+_THUMBNAIL_SIDE, _PHOTO_SIDE, _LONG_RUN_SIDE, _LONG_RUN = 48, 96, 128, 20
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class _Choices:
     stem: tuple[int, ...] = ()  # kernel, stride, channels
     widths: tuple[int, ...] = ()
     depths: tuple[int, ...] = ()
+    learner: dict[str, Any] = field(default_factory=dict)
 
 
 def _choose(size: Any, is_long: bool) -> _Choices:
@@ -65,9 +66,13 @@ def _choose(size: Any, is_long: bool) -> _Choices:
         }
         widths = (64, 128, 256) if is_long else (32, 96, 192)
         return _Choices(8, data, (2, 1, 12), widths, (0, 1, 1))
-    sizes = [(height * sixths // 6, width * sixths // 6) for sixths in (4, 5, 6)]
-    data = {"area": (0.35 if is_long else 0.5, 1.0), "progressive": sizes, "flip": "alternate"}
-    return _Choices(10, data, (4, 4, 32), (64, 128, 256) if is_long else (64, 128, 128), (1, 1, 1))
+    parts = 8 if is_long else 6
+    sizes = [(height * part // parts, width * part // parts) for part in range(4, parts + 1)]
+    data = {"area": (0.5, 1.0), "progressive": sizes, "flip": "alternate"}
+    if is_long:
+        data |= {"area": (0.25, 1.0), "erase": 0.25}
+        return _Choices(10, data, (4, 4, 32), (64, 128, 256), (1, 2, 1), {"mixup": 0.2})
+    return _Choices(10, data, (4, 4, 32), (64, 128, 128), (1, 1, 1))
 
 # %% ../../nbs/experiments/recipes.ipynb #1d065d6b
 def _network(data: ImageData, chosen: _Choices) -> FastResNet:
@@ -142,9 +147,11 @@ def fast_recipe(
         check_number("epochs", epochs, 1, whole=True)
     version = _version_of(learner_options.get("run_dir")) if version is None else version
     check_number("version", version, 1, 2, whole=True)
-    given, options, lr = dict(data_options or {}), _CHOSEN | learner_options, 0.02
-    size = given.get("size") or min(usual_side(folder) or _PHOTO_SIDE, _PHOTO_SIDE)
-    chosen = _choose_1(size) if version == 1 else _choose(size, (epochs or 0) >= _LONG_RUN)
+    given, is_long = dict(data_options or {}), version > 1 and (epochs or 0) >= _LONG_RUN
+    largest = _LONG_RUN_SIDE if is_long else _PHOTO_SIDE
+    size = given.get("size") or min(usual_side(folder) or largest, largest)
+    chosen = _choose_1(size) if version == 1 else _choose(size, is_long)
+    options, lr = _CHOSEN | chosen.learner | learner_options, 0.02
     data = ImageData.from_folder(folder, **{"size": size, **chosen.data, **given})
     with preserve_rng():
         seed_everything(seed)
