@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Containers often set this, and each of the tests' many processes would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab test test-notebooks lint export check-export docs outputs
 
