@@ -3226,6 +3226,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'imgtoolkit.optim.muon.Muon.step': ('optim/muon.html#muon.step', 'imgtoolkit/optim/muon.py'),
                                        'imgtoolkit.optim.muon._grads': ('optim/muon.html#_grads', 'imgtoolkit/optim/muon.py'),
                                        'imgtoolkit.optim.muon._iterated': ('optim/muon.html#_iterated', 'imgtoolkit/optim/muon.py'),
+                                       'imgtoolkit.optim.muon._through_gram': ('optim/muon.html#_through_gram', 'imgtoolkit/optim/muon.py'),
                                        'imgtoolkit.optim.muon._working_dtype': ( 'optim/muon.html#_working_dtype',
                                                                                  'imgtoolkit/optim/muon.py'),
                                        'imgtoolkit.optim.muon.orthogonalise_together': ( 'optim/muon.html#orthogonalise_together',

@@ -70,7 +70,7 @@ def _choose(size: Any, is_long: bool) -> _Choices:
     sizes = [(height * part // parts, width * part // parts) for part in range(4, parts + 1)]
     data = {"area": (0.5, 1.0), "progressive": sizes, "flip": "alternate"}
     if is_long:
-        data |= {"area": (0.25, 1.0), "erase": 0.25}
+        data |= {"area": (0.25, 1.0), "erase": 0.25, "batch_size": 128}
         return _Choices(10, data, (4, 4, 32), (64, 128, 256), (1, 2, 1), {"mixup": 0.2})
     return _Choices(10, data, (4, 4, 32), (64, 128, 128), (1, 1, 1))
 

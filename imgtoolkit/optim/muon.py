@@ -8,6 +8,7 @@ __all__ = ['orthogonalised', 'orthogonalise_together', 'Muon']
 # %% ../../nbs/optim/muon.ipynb #6831acd3
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..core.arguments import check_adam_settings, check_number
 from ..core.params import group_by_key
-from ..core.precision import native_precision
+from ..core.precision import multiplies_in_float32, native_precision
 
 # %% ../../nbs/optim/muon.ipynb #c8dac5e3
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)
@@ -25,6 +26,17 @@ _POLYNOMIAL = (3.4445, -4.7750, 2.0315)
 
 def _working_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native_precision(device) == "bf16" else torch.float32
+
+
+def _through_gram(x: Tensor, rounds: int) -> Tensor:
+    """The same rounds for a wide `x`, worked on its small Gram matrix and applied once."""
+    (a, b, c), gram, factors = _POLYNOMIAL, x @ x.T, list[Tensor]()
+    for _ in range(rounds):
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(torch.addmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal().add_(a)
+    return reduce(torch.mm, factors) @ x
 
 
 def orthogonalised(update: Tensor, rounds: int) -> Tensor:
@@ -35,9 +47,14 @@ def orthogonalised(update: Tensor, rounds: int) -> Tensor:
     x = (x / (x.norm() + 1e-12)).to(_working_dtype(update.device))
     is_tall = x.shape[0] > x.shape[1]
     x, (a, b, c) = x.T if is_tall else x, _POLYNOMIAL
-    for _ in range(rounds):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    # Each round on the Gram matrix costs a digit, which only float32 can spare.
+    has_digits = x.is_cpu and x.dtype == torch.float32 and multiplies_in_float32() and rounds <= 4
+    if has_digits and x.shape[1] >= 2 * len(x):
+        x = _through_gram(x, rounds)
+    else:
+        for _ in range(rounds):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.T if is_tall else x).reshape(moved.shape).movedim(-1, 1)
 
 # %% ../../nbs/optim/muon.ipynb #06ab2fbe
