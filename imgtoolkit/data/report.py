@@ -155,5 +155,6 @@ def report_shapes(shapes: Array, options: PipelineOptions, remarks: Remarks) -> 
         )
     if np.mean(2 * shapes.min(axis=1) < min(size)) > 0.5:
         remarks.notes.append(
-            f"Most images are under half of size={min(size)}. A smaller size would train faster."
+            f"Most images are under half of size={min(size)}, and are enlarged. Pretrained models "
+            "need that; from random weights, a smaller size would train faster."
         )
