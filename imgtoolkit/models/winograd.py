@@ -39,12 +39,14 @@ def _transforms(height: int, width: int) -> list[Tensor]:
 def _convolve(x: Tensor, weight: Tensor) -> Tensor:
     count, c_in, height, width = x.shape
     for_values, for_weights, to_outputs = _transforms(height, width)
-    values = for_values @ x.permute(2, 3, 0, 1).reshape(height * width, -1)
+    # Transforming image by image reads and writes channels-last, in both passes, with no copy.
+    pixels = x.permute(0, 2, 3, 1).reshape(count, -1, c_in)
+    values = torch.bmm(for_values.expand(count, -1, -1), pixels)
     weights = for_weights @ weight.permute(2, 3, 1, 0).reshape(9, -1)
-    products = values.view(-1, count, c_in) @ weights.view(-1, c_in, len(weight))
-    maps = (to_outputs @ products.flatten(1)).view(height, width, count, -1).permute(2, 3, 0, 1)
-    layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
-    return maps.contiguous(memory_format=layout)
+    products = torch.bmm(values.transpose(0, 1), weights.view(-1, c_in, len(weight)))
+    outputs = torch.bmm(to_outputs.expand(count, -1, -1), products.transpose(0, 1))
+    maps = outputs.view(count, height, width, -1).permute(0, 3, 1, 2)
+    return maps.contiguous() if x.is_contiguous() else maps
 
 # %% ../../nbs/models/winograd.ipynb #34cea455
 _MOST_SIDE, _FEWEST_CHANNELS, _FEWEST_IMAGES = 8, 48, 32
