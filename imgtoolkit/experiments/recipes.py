@@ -132,8 +132,8 @@ def fast_recipe(
     Args:
         folder: Class folders, as for `ImageData.from_folder`.
         seed: Decides the weights and the batches.
-        epochs: 10 unless given, or 8 for images of 48 px or less. From 20 on, the network is wider
-            and the augmentation stronger.
+        epochs: 10 unless given, or 8 for images of 48 px or less. From 20 on, the network is
+            larger, photos grow to 128 px and get `mixup`, and the augmentation is stronger.
         data_options: Options of `ImageData.from_folder`, in place of the recipe's.
         version: 2, or 1 for a slower recipe with an `XResNet`. By default 2, unless `run_dir`
             holds a run of version 1.
