@@ -67,11 +67,13 @@ class WinogradConv2d(nn.Conv2d):
         super().__init__(in_channels, out_channels, 3, padding=1, bias=bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a plain `if`
+        # TorchScript skips only a plain `if`.
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
             if self.training and self._saves_work(input):
                 maps = _convolve(input, self.weight)
                 return maps if self.bias is None else maps + self.bias.view(-1, 1, 1)
-        return self._conv_forward(input, self.weight, self.bias)
+        plain: Tensor = self._conv_forward(input, self.weight, self.bias)
+        return plain
 
     def _saves_work(self, x: Tensor) -> bool:
         return (
