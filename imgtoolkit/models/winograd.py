@@ -67,8 +67,7 @@ class WinogradConv2d(nn.Conv2d):
         super().__init__(in_channels, out_channels, 3, padding=1, bias=bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        # TorchScript skips only a plain `if`.
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a plain `if`
             if self.training and self._saves_work(input):
                 maps = _convolve(input, self.weight)
                 return maps if self.bias is None else maps + self.bias.view(-1, 1, 1)
