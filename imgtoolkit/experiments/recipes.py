@@ -54,18 +54,17 @@ class _Choices:
     widths: tuple[int, ...] = ()
     depths: tuple[int, ...] = ()
     learner: dict[str, Any] = field(default_factory=dict)
+    lr: float = 0.02
+    trims: bool = False  # the border of large maps
 
 
 def _choose(size: Any, is_long: bool) -> _Choices:
     height, width = as_height_width(size)
     if min(height, width) <= _THUMBNAIL_SIDE:
-        data: dict[str, Any] = {
-            "pad_crop": 2 if is_long else 1,
-            "batch_size": 128,
-            "flip": "alternate",
-        }
+        data: dict[str, Any] = {"pad_crop": 2, "batch_size": 128, "flip": "alternate"}
         widths = (64, 128, 256) if is_long else (32, 96, 192)
-        return _Choices(8, data, (2, 1, 12), widths, (0, 1, 1))
+        decay = {"weight_decay": 0.12}
+        return _Choices(12, data, (2, 1, 12), widths, (0, 1, 1), decay, lr=0.016, trims=True)
     parts = 8 if is_long else 6
     sizes = [(height * part // parts, width * part // parts) for part in range(4, parts + 1)]
     data = {"area": (0.5, 1.0), "progressive": sizes, "flip": "alternate"}
@@ -75,10 +74,16 @@ def _choose(size: Any, is_long: bool) -> _Choices:
     return _Choices(10, data, (4, 4, 32), (64, 128, 128), (1, 1, 1))
 
 # %% ../../nbs/experiments/recipes.ipynb #1d065d6b
-def _network(data: ImageData, chosen: _Choices) -> FastResNet:
+_TRIMMED_FROM_SIDE, _MANY_STEPS = 14, 2000
+
+
+def _network(data: ImageData, chosen: _Choices, epochs: int) -> FastResNet:
     images = ResumableLoader(data.train).peek()[0].float()
     side, (kernel, stride, channels) = min(map(min, image_sizes(data.options))), chosen.stem
     kernel = min(kernel, side)
+    side, unpadded = (side - kernel) // stride + 1, 0
+    while chosen.trims and side >= _TRIMMED_FROM_SIDE:
+        side, unpadded = (side - 2) // 2, unpadded + 1
     features = min(512, 64 * math.ceil(len(data.classes) / 32))
     return FastResNet(
         images,
@@ -86,7 +91,9 @@ def _network(data: ImageData, chosen: _Choices) -> FastResNet:
         stem=(kernel, stride, min(channels, images.shape[1] * kernel**2)),
         widths=(*chosen.widths[:-1], max(chosen.widths[-1], features)),
         depths=chosen.depths,
-        halvings=max(0, int(math.log2(((side - kernel) // stride + 1) / 2))),
+        halvings=unpadded + max(0, int(math.log2(side / 2))),
+        unpadded=unpadded,
+        momentum=0.1 if epochs * len(data.train) >= _MANY_STEPS else 0.3,
     )
 
 # %% ../../nbs/experiments/recipes.ipynb #c6c8debc
@@ -132,7 +139,7 @@ def fast_recipe(
     Args:
         folder: Class folders, as for `ImageData.from_folder`.
         seed: Decides the weights and the batches.
-        epochs: 10 unless given, or 8 for images of 48 px or less. From 20 on, the network is
+        epochs: 10 unless given, or 12 for images of 48 px or less. From 20 on, the network is
             larger, photos grow to 128 px and get `mixup`, and the augmentation is stronger.
         data_options: Options of `ImageData.from_folder`, in place of the recipe's.
         version: 2, or 1 for a slower recipe with an `XResNet`. By default 2, unless `run_dir`
@@ -151,11 +158,12 @@ def fast_recipe(
     largest = _LONG_RUN_SIDE if is_long else _PHOTO_SIDE
     size = given.get("size") or min(usual_side(folder) or largest, largest)
     chosen = _choose_1(size) if version == 1 else _choose(size, is_long)
-    options, lr = _CHOSEN | chosen.learner | learner_options, 0.02
+    options, lr = _CHOSEN | chosen.learner | learner_options, chosen.lr
+    epochs = epochs or chosen.epochs
     data = ImageData.from_folder(folder, **{"size": size, **chosen.data, **given})
     with preserve_rng():
         seed_everything(seed)
-        model = _network_1(data) if version == 1 else _network(data, chosen)
+        model = _network_1(data) if version == 1 else _network(data, chosen, epochs)
     if version == 1:
         schedule = piecewise_linear([0, 0.05, 0.4, 1], [lr / 10, lr, lr, 0])
     else:
@@ -163,6 +171,5 @@ def fast_recipe(
         schedule = piecewise_linear([0, 0.03, 0.3, 1], [lr / 10, lr, lr, 0], momenta=momenta)
         options["lr_scales"] = dict(options.get("lr_scales") or {})
         options["lr_scales"].setdefault("*bias", 4)
-    epochs = epochs or chosen.epochs
     options["validate_every"] = options.get("validate_every") or epochs
     return Recipe(Learner(model, data, seed=seed, **options), epochs, schedule)

@@ -8,6 +8,7 @@ __all__ = ['Residual', 'FastResNet']
 # %% ../../nbs/models/fast_resnet.ipynb #dd92755c
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,20 +19,23 @@ from .whitening import PatchWhitening
 from .winograd import WinogradConv2d
 
 # %% ../../nbs/models/fast_resnet.ipynb #bea6b911
-def _conv(c_in: int, c_out: int, *, pooled: bool = False) -> nn.Sequential:
-    layers = OrderedDict[str, nn.Module](conv=WinogradConv2d(c_in, c_out, bias=False))
+def _conv(
+    c_in: int, c_out: int, momentum: float, *, pooled: bool = False, padded: bool = True
+) -> nn.Sequential:
+    make = WinogradConv2d if padded else partial(nn.Conv2d, kernel_size=3)
+    layers = OrderedDict[str, nn.Module](conv=make(c_in, c_out, bias=False))
     if pooled:
         layers["pool"] = nn.MaxPool2d(2)
-    layers.update(bn=nn.BatchNorm2d(c_out, momentum=0.3), act=nn.Hardswish())
+    layers.update(bn=nn.BatchNorm2d(c_out, momentum=momentum), act=nn.Hardswish())
     return nn.Sequential(layers)
 
 
 class Residual(nn.Module):
     """One convolution, whose output is added to its input."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, momentum: float = 0.3) -> None:
         super().__init__()
-        self.branch = _conv(channels, channels)
+        self.branch = _conv(channels, channels, momentum)
 
     def forward(self, x: Tensor) -> Any:
         return x + self.branch(x)
@@ -47,6 +51,8 @@ class FastResNet(nn.Sequential):
         widths: The channels of each stage.
         depths: The number of residual convolutions in each stage.
         halvings: The most times that the stages halve the size.
+        unpadded: How many of those halvings, from the first on, also trim the border.
+        momentum: How quickly the norms' statistics follow the batches.
     """
 
     def __init__(
@@ -58,16 +64,19 @@ class FastResNet(nn.Sequential):
         widths: Sequence[int],
         depths: Sequence[int],
         halvings: int,
+        unpadded: int = 0,
+        momentum: float = 0.3,
     ) -> None:
         kernel, stride, channels = stem
         whitening = PatchWhitening(images, kernel, stride=stride, c_out=channels)
-        parts, left = OrderedDict[str, nn.Module](stem=whitening), halvings
+        parts, done = OrderedDict[str, nn.Module](stem=whitening), 0
         for number, (width, depth) in enumerate(zip(widths, depths, strict=True), 1):
             blocks = parts[f"stage{number}"] = nn.Sequential()
             if width != channels:
-                blocks.append(_conv(channels, width, pooled=left > 0))
-                channels, left = width, left - 1
-            blocks.extend(Residual(width) for _ in range(depth))
+                pooled, padded = done < halvings, done >= unpadded
+                blocks.append(_conv(channels, width, momentum, pooled=pooled, padded=padded))
+                channels, done = width, done + 1
+            blocks.extend(Residual(width, momentum) for _ in range(depth))
         parts.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
         parts["fc"] = nn.Linear(channels, c_out)
         super().__init__(parts)
@@ -78,6 +87,8 @@ class FastResNet(nn.Sequential):
             "widths": list(widths),
             "depths": list(depths),
             "halvings": halvings,
+            "unpadded": unpadded,
+            "momentum": momentum,
         }
 
     def __getitem__(self, index: int | slice) -> Any:
