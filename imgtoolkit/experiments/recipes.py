@@ -55,16 +55,19 @@ class _Choices:
     depths: tuple[int, ...] = ()
     learner: dict[str, Any] = field(default_factory=dict)
     lr: float = 0.02
+    weight_decay: float = 0.05
     trims: bool = False  # the border of large maps
 
 
 def _choose(size: Any, is_long: bool) -> _Choices:
     height, width = as_height_width(size)
     if min(height, width) <= _THUMBNAIL_SIDE:
-        data: dict[str, Any] = {"pad_crop": 2, "batch_size": 128, "flip": "alternate"}
+        shift = min(2, math.ceil(min(height, width) / 16))
+        data: dict[str, Any] = {"pad_crop": shift, "batch_size": 128, "flip": "alternate"}
         widths = (64, 128, 256) if is_long else (32, 96, 192)
-        decay = {"weight_decay": 0.12}
-        return _Choices(12, data, (2, 1, 12), widths, (0, 1, 1), decay, lr=0.016, trims=True)
+        return _Choices(
+            12, data, (2, 1, 12), widths, (0, 1, 1), lr=0.016, weight_decay=0.12, trims=True
+        )
     parts = 8 if is_long else 6
     sizes = [(height * part // parts, width * part // parts) for part in range(4, parts + 1)]
     data = {"area": (0.5, 1.0), "progressive": sizes, "flip": "alternate"}
@@ -116,7 +119,7 @@ def _choose_1(size: Any) -> _Choices:
     return _Choices(6, {"area": (0.5, 1.0), "progressive": sizes})
 
 # %% ../../nbs/experiments/recipes.ipynb #31116207
-_CHOSEN: dict[str, Any] = {"optimizer": "muon", "weight_decay": 0.05}
+_CHOSEN: dict[str, Any] = {"optimizer": "muon", "weight_decay": None, "validate_every": None}
 _LEARNERS = {
     name: parameter.default
     for name, parameter in inspect.signature(Learner).parameters.items()
@@ -124,7 +127,7 @@ _LEARNERS = {
 }
 
 
-@spells_out(_LEARNERS | _CHOSEN | {"validate_every": None}, [Learner])
+@spells_out(_LEARNERS | _CHOSEN, [Learner])
 def fast_recipe(
     folder: StrPath,
     *,
@@ -140,10 +143,11 @@ def fast_recipe(
         folder: Class folders, as for `ImageData.from_folder`.
         seed: Decides the weights and the batches.
         epochs: 10 unless given, or 12 for images of 48 px or less. From 20 on, the network is
-            larger, photos grow to 128 px and get `mixup`, and the augmentation is stronger.
+            larger, and photos grow to 128 px and get `mixup` and stronger augmentation.
         data_options: Options of `ImageData.from_folder`, in place of the recipe's.
         version: 2, or 1 for a slower recipe with an `XResNet`. By default 2, unless `run_dir`
             holds a run of version 1.
+        weight_decay: 0.05 unless given, or 0.12 for images of 48 px or less in version 2.
         validate_every: Validate after every n-th epoch. By default only after the last.
 
     Example:
@@ -159,6 +163,8 @@ def fast_recipe(
     size = given.get("size") or min(usual_side(folder) or largest, largest)
     chosen = _choose_1(size) if version == 1 else _choose(size, is_long)
     options, lr = _CHOSEN | chosen.learner | learner_options, chosen.lr
+    if options["weight_decay"] is None:
+        options["weight_decay"] = chosen.weight_decay
     epochs = epochs or chosen.epochs
     data = ImageData.from_folder(folder, **{"size": size, **chosen.data, **given})
     with preserve_rng():
@@ -171,5 +177,5 @@ def fast_recipe(
         schedule = piecewise_linear([0, 0.03, 0.3, 1], [lr / 10, lr, lr, 0], momenta=momenta)
         options["lr_scales"] = dict(options.get("lr_scales") or {})
         options["lr_scales"].setdefault("*bias", 4)
-    options["validate_every"] = options.get("validate_every") or epochs
+    options["validate_every"] = options["validate_every"] or epochs
     return Recipe(Learner(model, data, seed=seed, **options), epochs, schedule)
