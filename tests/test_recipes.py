@@ -56,23 +56,8 @@ def test_any_size_trains(photos, size, epochs):
     assert np.isfinite(made.learn.fit(1, made.schedule).steps["loss"]).all()
 
 
-def test_trimming_leaves_every_thumbnail_a_map_to_pool(photos):
-    for side in (14, 15, 16, 17, 28, 30, 31, 32, 33, 48):
-        model = recipe(photos, side).learn.model
-        assert model[:-3](torch.zeros(2, 3, side, side)).shape[-1] >= 2, side
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"), [({}, 0.12), ({"weight_decay": 0}, 0), ({"version": 1}, 0.05)]
-)
-def test_weight_decay_is_the_recipes_unless_given(photos, options, expected):
-    groups = recipe(photos, **options).learn.optimizer.param_groups
-    assert max(group["weight_decay"] for group in groups) == expected
-
-
-@pytest.mark.parametrize("size", [12, 32])
-def test_its_network_exports_and_reopens_without_code(photos, tmp_path, size):
-    made = recipe(photos, size, run_dir=tmp_path / "run")
+def test_its_network_exports_and_reopens_without_code(photos, tmp_path):
+    made = recipe(photos, run_dir=tmp_path / "run")
     made.fit()
     images = made.learn.example(None)
     expected = made.learn.model.eval()(images)

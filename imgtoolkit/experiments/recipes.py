@@ -54,9 +54,6 @@ class _Choices:
     widths: tuple[int, ...] = ()
     depths: tuple[int, ...] = ()
     learner: dict[str, Any] = field(default_factory=dict)
-    lr: float = 0.02
-    weight_decay: float = 0.05
-    trims: bool = False  # the border of large maps
 
 
 def _choose(size: Any, is_long: bool) -> _Choices:
@@ -65,9 +62,7 @@ def _choose(size: Any, is_long: bool) -> _Choices:
         shift = min(2, math.ceil(min(height, width) / 16))
         data: dict[str, Any] = {"pad_crop": shift, "batch_size": 128, "flip": "alternate"}
         widths = (64, 128, 256) if is_long else (32, 96, 192)
-        return _Choices(
-            12, data, (2, 1, 12), widths, (0, 1, 1), lr=0.016, weight_decay=0.12, trims=True
-        )
+        return _Choices(10, data, (2, 1, 12), widths, (0, 1, 1))
     parts = 8 if is_long else 6
     sizes = [(height * part // parts, width * part // parts) for part in range(4, parts + 1)]
     data = {"area": (0.5, 1.0), "progressive": sizes, "flip": "alternate"}
@@ -77,16 +72,13 @@ def _choose(size: Any, is_long: bool) -> _Choices:
     return _Choices(10, data, (4, 4, 32), (64, 128, 128), (1, 1, 1))
 
 # %% ../../nbs/experiments/recipes.ipynb #1d065d6b
-_TRIMMED_FROM_SIDE, _MANY_STEPS = 14, 2000
+_MANY_STEPS = 2000
 
 
 def _network(data: ImageData, chosen: _Choices, epochs: int) -> FastResNet:
     images = ResumableLoader(data.train).peek()[0].float()
     side, (kernel, stride, channels) = min(map(min, image_sizes(data.options))), chosen.stem
     kernel = min(kernel, side)
-    side, unpadded = (side - kernel) // stride + 1, 0
-    while chosen.trims and side >= _TRIMMED_FROM_SIDE:
-        side, unpadded = (side - 2) // 2, unpadded + 1
     features = min(512, 64 * math.ceil(len(data.classes) / 32))
     return FastResNet(
         images,
@@ -94,8 +86,7 @@ def _network(data: ImageData, chosen: _Choices, epochs: int) -> FastResNet:
         stem=(kernel, stride, min(channels, images.shape[1] * kernel**2)),
         widths=(*chosen.widths[:-1], max(chosen.widths[-1], features)),
         depths=chosen.depths,
-        halvings=unpadded + max(0, int(math.log2(side / 2))),
-        unpadded=unpadded,
+        halvings=max(0, int(math.log2(((side - kernel) // stride + 1) / 2))),
         momentum=0.1 if epochs * len(data.train) >= _MANY_STEPS else 0.3,
     )
 
@@ -119,7 +110,7 @@ def _choose_1(size: Any) -> _Choices:
     return _Choices(6, {"area": (0.5, 1.0), "progressive": sizes})
 
 # %% ../../nbs/experiments/recipes.ipynb #31116207
-_CHOSEN: dict[str, Any] = {"optimizer": "muon", "weight_decay": None, "validate_every": None}
+_CHOSEN: dict[str, Any] = {"optimizer": "muon", "weight_decay": 0.05}
 _LEARNERS = {
     name: parameter.default
     for name, parameter in inspect.signature(Learner).parameters.items()
@@ -127,7 +118,7 @@ _LEARNERS = {
 }
 
 
-@spells_out(_LEARNERS | _CHOSEN, [Learner])
+@spells_out(_LEARNERS | _CHOSEN | {"validate_every": None}, [Learner])
 def fast_recipe(
     folder: StrPath,
     *,
@@ -142,12 +133,11 @@ def fast_recipe(
     Args:
         folder: Class folders, as for `ImageData.from_folder`.
         seed: Decides the weights and the batches.
-        epochs: 10 unless given, or 12 for images of 48 px or less. From 20 on, the network is
-            larger, and photos grow to 128 px and get `mixup` and stronger augmentation.
+        epochs: 10 unless given. From 20 on, the network is larger, and photos grow to 128 px and
+            get `mixup` and stronger augmentation.
         data_options: Options of `ImageData.from_folder`, in place of the recipe's.
         version: 2, or 1 for a slower recipe with an `XResNet`. By default 2, unless `run_dir`
             holds a run of version 1.
-        weight_decay: 0.05 unless given, or 0.12 for images of 48 px or less in version 2.
         validate_every: Validate after every n-th epoch. By default only after the last.
 
     Example:
@@ -162,9 +152,7 @@ def fast_recipe(
     largest = _LONG_RUN_SIDE if is_long else _PHOTO_SIDE
     size = given.get("size") or min(usual_side(folder) or largest, largest)
     chosen = _choose_1(size) if version == 1 else _choose(size, is_long)
-    options, lr = _CHOSEN | chosen.learner | learner_options, chosen.lr
-    if options["weight_decay"] is None:
-        options["weight_decay"] = chosen.weight_decay
+    options, lr = _CHOSEN | chosen.learner | learner_options, 0.02
     epochs = epochs or chosen.epochs
     data = ImageData.from_folder(folder, **{"size": size, **chosen.data, **given})
     with preserve_rng():
@@ -177,5 +165,5 @@ def fast_recipe(
         schedule = piecewise_linear([0, 0.03, 0.3, 1], [lr / 10, lr, lr, 0], momenta=momenta)
         options["lr_scales"] = dict(options.get("lr_scales") or {})
         options["lr_scales"].setdefault("*bias", 4)
-    options["validate_every"] = options["validate_every"] or epochs
+    options["validate_every"] = options.get("validate_every") or epochs
     return Recipe(Learner(model, data, seed=seed, **options), epochs, schedule)

@@ -8,7 +8,6 @@ __all__ = ['Residual', 'FastResNet']
 # %% ../../nbs/models/fast_resnet.ipynb #dd92755c
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,11 +18,8 @@ from .whitening import PatchWhitening
 from .winograd import WinogradConv2d
 
 # %% ../../nbs/models/fast_resnet.ipynb #bea6b911
-def _conv(
-    c_in: int, c_out: int, momentum: float, *, pooled: bool = False, padded: bool = True
-) -> nn.Sequential:
-    make = WinogradConv2d if padded else partial(nn.Conv2d, kernel_size=3)
-    layers = OrderedDict[str, nn.Module](conv=make(c_in, c_out, bias=False))
+def _conv(c_in: int, c_out: int, momentum: float, *, pooled: bool = False) -> nn.Sequential:
+    layers = OrderedDict[str, nn.Module](conv=WinogradConv2d(c_in, c_out, bias=False))
     if pooled:
         layers["pool"] = nn.MaxPool2d(2)
     layers.update(bn=nn.BatchNorm2d(c_out, momentum=momentum), act=nn.Hardswish())
@@ -51,7 +47,6 @@ class FastResNet(nn.Sequential):
         widths: The channels of each stage.
         depths: The number of residual convolutions in each stage.
         halvings: The most times that the stages halve the size.
-        unpadded: How many of those halvings, from the first on, also trim the border.
         momentum: How quickly the norms' statistics follow the batches.
     """
 
@@ -64,18 +59,16 @@ class FastResNet(nn.Sequential):
         widths: Sequence[int],
         depths: Sequence[int],
         halvings: int,
-        unpadded: int = 0,
         momentum: float = 0.3,
     ) -> None:
         kernel, stride, channels = stem
         whitening = PatchWhitening(images, kernel, stride=stride, c_out=channels)
-        parts, done = OrderedDict[str, nn.Module](stem=whitening), 0
+        parts, left = OrderedDict[str, nn.Module](stem=whitening), halvings
         for number, (width, depth) in enumerate(zip(widths, depths, strict=True), 1):
             blocks = parts[f"stage{number}"] = nn.Sequential()
             if width != channels:
-                pooled, padded = done < halvings, done >= unpadded
-                blocks.append(_conv(channels, width, momentum, pooled=pooled, padded=padded))
-                channels, done = width, done + 1
+                blocks.append(_conv(channels, width, momentum, pooled=left > 0))
+                channels, left = width, left - 1
             blocks.extend(Residual(width, momentum) for _ in range(depth))
         parts.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
         parts["fc"] = nn.Linear(channels, c_out)
@@ -87,7 +80,6 @@ class FastResNet(nn.Sequential):
             "widths": list(widths),
             "depths": list(depths),
             "halvings": halvings,
-            "unpadded": unpadded,
             "momentum": momentum,
         }
 
