@@ -22,6 +22,16 @@ def recipe(photos, size=12, **options):
     return itk.fast_recipe(photos, **{"epochs": 2, "data_options": data_options} | QUIET | options)
 
 
+@pytest.mark.parametrize(("sizes", "ratio"), [(None, 1), ([8, 16], 4), ([16, 8], 1 / 4)])
+def test_the_time_left_allows_for_the_sizes_to_come(photos, sizes, ratio):
+    data_options = {"size": 16, "batch_size": 8, "progressive": sizes}
+    learn = recipe(photos, data_options=data_options).learn
+    learn.fit(2)
+    learn.speed.began -= 1000
+    assert learn.speed.seconds_left(0.5) == pytest.approx(ratio * learn.speed.elapsed, rel=0.01)
+    assert learn.speed.seconds_left(1) == 0
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_run_resumes_with_the_version_that_began_it(photos, tmp_path, version):
     whole = recipe(photos, version=version)

@@ -9,27 +9,41 @@ __all__ = ['Speed', 'Jobs']
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from ..optim.schedules import Schedule
 
 # %% ../../nbs/train/jobs.ipynb #5f88282a
 @dataclass
 class Speed:
-    """Images and seconds since this call of `fit` began, at progress `started_at`."""
+    """Images and seconds since this call of `fit` began, at progress `started_at`.
+
+    `costs` holds the relative work in each of the fit's equal parts.
+    """
 
     started_at: float = 0.0
     images: float = 0.0
     training: float = 0.0
     waiting: float = 0.0
     began: float = field(default_factory=time.perf_counter)
+    costs: Sequence[float] = (1,)
 
     @property
     def elapsed(self) -> float:
         """Seconds so far, validation included."""
         return time.perf_counter() - self.began
+
+    def seconds_left(self, progress: float) -> float:
+        """An estimate from the pace so far."""
+        edges = np.linspace(0, 1, len(self.costs) + 1)
+        start, now, end = np.interp(
+            [self.started_at, progress, 1], edges, np.cumsum([0, *self.costs])
+        )
+        return float(self.elapsed * (end - now) / (now - start)) if now > start else 0
 
 
 class Jobs:

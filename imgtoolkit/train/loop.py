@@ -27,6 +27,7 @@ from imgtoolkit.core.distributed import (
 )
 from ..core.state import seed_everything, set_rng_state
 from ..core.timing import Timer
+from ..data.loading.loader import ImageLoader
 from ..engine.metrics import direction
 from ..optim.plans import Position, plan_schedule
 from ..runs.best import keep_if_best
@@ -108,7 +109,7 @@ class Loop:
 
     def run(self) -> None:
         """Train until the fit is finished or stopped. Its state is then saved."""
-        self.jobs.speed = Speed(self.at.progress)
+        self._start_timing()
         stop: bool | None = self._follow_requests(may_read=True)
         while not (stop or self.at.finished):
             stop = self.train_epoch()
@@ -156,7 +157,13 @@ class Loop:
         plan, table = next(rates for rates in gather(own) if rates)
         self.saver.driver.follow(plan, table)
         self.saver.fit.replan(plan)
-        self.jobs.speed = Speed(self.at.progress)
+        self._start_timing()
+
+    def _start_timing(self) -> None:
+        self.jobs.speed = speed = Speed(self.at.progress)
+        if isinstance(loader := self.setup.data.train.loader, ImageLoader):
+            # With progressive sizes, the later steps have more pixels.
+            speed.costs = [math.prod(loader.options.size_at(i / 100)) for i in range(100)]
 
     def train_epoch(self) -> bool | None:
         """Returns whether it was stopped; or None if the epoch must be entered again."""

@@ -30,11 +30,9 @@ def status_line(learn: LearnerView) -> str:
     at, speed = learn.position, learn.speed
     parts = [f"epoch {min(at.epoch + 1, at.epochs)}/{at.epochs}"]
     if speed.images and learn.history.step_rows:
-        gained = at.progress - speed.started_at
-        left = speed.elapsed * (1 - at.progress) / gained if gained > 0 else 0
         parts += [
             f"loss {learn.history.step_rows[-1][-1]:.3f}",
-            f"ETA {tqdm.format_interval(left)}",
+            f"ETA {tqdm.format_interval(speed.seconds_left(at.progress))}",
             _throughput(speed),
         ]
     return ", ".join(parts)
