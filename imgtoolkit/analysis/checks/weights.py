@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .findings import Finding, named
 from ...engine.observer import MATRIX_LAYERS
+from ...models.whitening import PatchWhitening
 
 # %% ../../../nbs/analysis/checks/weights.ipynb #29bfd892
 _LOWEST_GAIN, _HIGHEST_GAIN = 2e-3, 20
@@ -92,6 +93,8 @@ def frozen_and_random(
     """Layers that look untrained, and whose weights' `id`s are not among the `trained`."""
     weights = matrices(modules)
     frozen = [name for name in weights if id(modules[name].weight) not in trained]
+    # Whitening filters are computed and never trained, but for noisy images they look random.
+    frozen = [name for name in frozen if not isinstance(modules[name], PatchWhitening)]
     random = [name for name in frozen if looks_random(weights[name])]
     if random and (has_history or any(map(_shows_training, modules.values()))):
         is_odd = sum(map(looks_random, weights.values())) <= len(weights) / 5
