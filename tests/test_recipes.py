@@ -80,8 +80,7 @@ def test_its_network_exports_and_reopens_without_code(photos, tmp_path):
 def test_a_stem_whitened_from_noise_is_not_taken_for_an_untrained_layer():
     torch.manual_seed(0)
     images = torch.randn(8, 3, 16, 16)
-    stem = itk.PatchWhitening(images, kernel=4, stride=4)
-    model = nn.Sequential(stem, nn.Flatten(), nn.Linear(48 * 16, 2))
+    model = nn.Sequential(itk.PatchWhitening(images), nn.Flatten(), nn.Linear(12 * 15**2, 2))
     learn = itk.Learner(model, ([(images, torch.arange(8) % 2)], None), **QUIET)
     assert "frozen_random" not in set(learn.check().frame["kind"])
 

@@ -59,6 +59,11 @@ class WinogradConv2d(nn.Conv2d):
     Its values then differ from those of `nn.Conv2d` by under 0.01% of their size. The two load
     each other's weights.
 
+    Args:
+        in_channels: The channels of its input.
+        out_channels: The channels of its output.
+        bias: Whether a learned value is added to each output channel.
+
     Example:
         >>> layer = itk.WinogradConv2d(128, 256, bias=False)
     """
