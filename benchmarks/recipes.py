@@ -19,7 +19,7 @@ import tempfile
 import time
 from pathlib import Path
 
-LONG_EPOCHS = 60
+LONG_EPOCHS = 36
 
 
 def fastai_reference(folder: str, seed: int, device: str, epochs: int = 5) -> tuple[float, float]:

@@ -66,9 +66,10 @@ def test_any_size_trains(photos, size, epochs):
     assert np.isfinite(made.learn.fit(1, made.schedule).steps["loss"]).all()
 
 
-def test_its_network_exports_and_reopens_without_code(photos, tmp_path):
-    made = recipe(photos, run_dir=tmp_path / "run")
-    made.fit()
+@pytest.mark.parametrize(("size", "epochs"), [(12, 2), (49, 20)])
+def test_its_network_exports_and_reopens_without_code(photos, tmp_path, size, epochs):
+    made = recipe(photos, size, epochs=epochs, run_dir=tmp_path / "run")
+    made.learn.fit(2, made.schedule)
     images = made.learn.example(None)
     expected = made.learn.model.eval()(images)
     exported = itk.load_classifier(made.learn.export(tmp_path / "model.safetensors"))

@@ -43,7 +43,7 @@ class Recipe:
         return self.learn.fit(self.epochs, self.schedule, resume=resume)
 
 # %% ../../nbs/experiments/recipes.ipynb #8895aeec
-_THUMBNAIL_SIDE, _PHOTO_SIDE, _LONG_RUN_SIDE, _LONG_RUN = 48, 96, 128, 20
+_THUMBNAIL_SIDE, _PHOTO_SIDE, _LONG_RUN_SIDE, _LONG_RUN = 48, 96, 160, 20
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class _Choices:
     stem: tuple[int, ...] = ()  # kernel, stride, channels
     widths: tuple[int, ...] = ()
     depths: tuple[int, ...] = ()
+    neck: int = 0
     learner: dict[str, Any] = field(default_factory=dict)
 
 
@@ -63,13 +64,16 @@ def _choose(size: Any, is_long: bool) -> _Choices:
         data: dict[str, Any] = {"pad_crop": shift, "batch_size": 128, "flip": "alternate"}
         widths = (64, 128, 256) if is_long else (32, 96, 192)
         return _Choices(10, data, (2, 1, 12), widths, (0, 1, 1))
-    parts = 8 if is_long else 6
-    sizes = [(height * part // parts, width * part // parts) for part in range(4, parts + 1)]
-    data = {"area": (0.5, 1.0), "progressive": sizes, "flip": "alternate"}
-    if is_long:
-        data |= {"area": (0.25, 1.0), "erase": 0.25, "batch_size": 128}
-        return _Choices(10, data, (4, 4, 32), (64, 128, 256), (1, 2, 1), {"mixup": 0.2})
-    return _Choices(10, data, (4, 4, 32), (64, 128, 128), (1, 1, 1))
+    if not is_long:
+        sizes = [(height * sixths // 6, width * sixths // 6) for sixths in (4, 5, 6)]
+        data = {"area": (0.5, 1.0), "progressive": sizes, "flip": "alternate"}
+        return _Choices(10, data, (4, 4, 32), (64, 128, 128), (1, 1, 1))
+    least = min(64 / min(height, width), 2 / 3)  # images that are small already shrink less
+    shares = [max(share, least) for share in (0.4, 0.4, 0.5, 0.6, 0.6, 0.8, 1)]
+    sizes = [(round(height * share), round(width * share)) for share in shares]
+    data = {"area": (0.35, 1.0), "progressive": sizes, "flip": "alternate", "batch_size": 128}
+    data |= {"color_jitter": 0.25, "erase": 0.25}
+    return _Choices(10, data, (4, 4, 32), (64, 128, 256), (1, 2, 1), 512, {"weight_decay": 0.12})
 
 # %% ../../nbs/experiments/recipes.ipynb #1d065d6b
 _MANY_STEPS = 2000
@@ -88,6 +92,7 @@ def _network(data: ImageData, chosen: _Choices, epochs: int) -> FastResNet:
         depths=chosen.depths,
         halvings=max(0, int(math.log2(((side - kernel) // stride + 1) / 2))),
         momentum=0.1 if epochs * len(data.train) >= _MANY_STEPS else 0.3,
+        neck=chosen.neck,
     )
 
 # %% ../../nbs/experiments/recipes.ipynb #c6c8debc
@@ -133,8 +138,8 @@ def fast_recipe(
     Args:
         folder: Class folders, as for `ImageData.from_folder`.
         seed: Decides the weights and the batches.
-        epochs: 10 unless given. From 20 on, the network is larger, and photos grow to 128 px and
-            get `mixup` and stronger augmentation.
+        epochs: 10 unless given. From 20 on, the network is larger, and photos grow to 160 px and
+            get stronger augmentation and a `weight_decay` of 0.12.
         data_options: Options of `ImageData.from_folder`, in place of the recipe's.
         version: 2, or 1 for a slower recipe with an `XResNet`. By default 2, unless `run_dir`
             holds a run of version 1.
