@@ -73,7 +73,8 @@ def test_its_network_exports_and_reopens_without_code(photos, tmp_path, size, ep
     images = made.learn.example(None)
     expected = made.learn.model.eval()(images)
     exported = itk.load_classifier(made.learn.export(tmp_path / "model.safetensors"))
-    for model in (exported.model, itk.Run.open(tmp_path / "run").learner().model):
+    reopened = itk.Run.open(tmp_path / "run").learner().model
+    for model in (exported.model, reopened, torch.jit.script(reopened)):
         torch.testing.assert_close(model.eval()(images), expected)
     assert "frozen_random" not in set(made.learn.check().frame["kind"])
 

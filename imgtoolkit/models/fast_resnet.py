@@ -33,8 +33,9 @@ class Residual(nn.Module):
         super().__init__()
         self.branch = _conv(channels, channels, momentum)
 
-    def forward(self, x: Tensor) -> Any:
-        return x + self.branch(x)
+    def forward(self, x: Tensor) -> Tensor:
+        change: Tensor = self.branch(x)
+        return x + change
 
 # %% ../../nbs/models/fast_resnet.ipynb #5e1a7c21
 class SqueezeExcite(nn.Module):
@@ -46,8 +47,8 @@ class SqueezeExcite(nn.Module):
         self.excite = nn.Linear(channels // 4, channels)
         self.excite.weight.detach().mul_(0.1)
 
-    def forward(self, x: Tensor) -> Any:
-        gates = 2 * self.excite(self.squeeze(x.mean((2, 3))).relu()).sigmoid()
+    def forward(self, x: Tensor) -> Tensor:
+        gates: Tensor = 2 * self.excite(self.squeeze(x.mean((2, 3))).relu()).sigmoid()
         return x * gates[:, :, None, None]
 
 
