@@ -8,7 +8,7 @@ with CPU operators. Autocast, streams, nvJPEG and NCCL are not simulated.
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -184,7 +184,7 @@ def simulated_gpu(capability=(7, 5)):
         "current_device": lambda: 0,
         "get_device_capability": lambda *_: capability,
         "current_stream": lambda *_: Mock(synchronize=wait),
-        "stream": nullcontext,
+        "set_stream": lambda _: None,
         "synchronize": wait,
     }
     on_cpu = {"device_id": lambda _: None, "TensorCPU": (), "from_dlpack": take_buffer}

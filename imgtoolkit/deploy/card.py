@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..core.arguments import check_choice, check_number
 from ..core.formats import check_version
-from ..core.precision import DTYPES
+from ..core.precision import DTYPES, without_cudnn
 from ..core.state import preserve_modes, preserve_rng, seed_everything
 from ..data.loading.options import PipelineOptions
 from ..engine.step import first_output
@@ -96,8 +96,7 @@ def probe_images(card: Card) -> Tensor:
 def probe_logits(model: nn.Module, card: Card, seed: int = 0) -> Tensor:
     """What `model` says of the probe, in eval mode and its own dtype."""
     weight = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
-    # Without cuDNN, whose TF32 convolutions would not match a CPU's.
-    with preserve_modes(model), preserve_rng(), torch.no_grad(), torch.backends.cudnn.flags():
+    with preserve_modes(model), preserve_rng(), torch.no_grad(), without_cudnn():
         model.eval()
         seed_everything(seed)
         outputs = model(probe_images(card).to(weight))

@@ -165,13 +165,14 @@ class Predictor:
                     scores = (scores + first_output(forward(_flipped(step.inputs)))) / 2
                 kept = len(scores) if real is None else max(0, min(len(scores), real - seen))
                 if loss and not isinstance(outputs, Tensor):
-                    losses.append(loss(outputs, step.targets).double() * kept)
+                    losses.append(loss(outputs, step.targets) * kept)
                 logits.add(scores[:kept])
                 targets.add(step.targets[:kept])
                 paths += files or []
                 seen += kept
         paths = paths or files_in_order(loader)
-        loss_sum = float(torch.stack(losses).sum()) if losses else None
+        # Summed on the CPU, since Apple's GPUs have no float64.
+        loss_sum = float(torch.stack(losses).cpu().double().sum()) if losses else None
         return _Share(
             logits.tensor(), targets.tensor(), paths if len(paths) == seen else None, loss_sum
         )

@@ -10,7 +10,7 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -42,8 +42,15 @@ from imgtoolkit.data.loading.samplers import (
 T = TypeVar("T")
 
 # %% ../../../nbs/data/loading/loader.ipynb #93f2ddc7
-def _prefetched(make: Callable[[int], T], steps: range, threads: int) -> Generator[T, None, None]:
-    worker, pending = ThreadPoolExecutor(threads, "imgtoolkit-loader"), deque[Future[T]]()
+def _prefetched(
+    make: Callable[[int], T], steps: range, threads: int, stream: torch.cuda.Stream | None = None
+) -> Generator[T, None, None]:
+    worker = ThreadPoolExecutor(
+        threads,
+        "imgtoolkit-loader",
+        lambda: None if stream is None else torch.cuda.set_stream(stream),
+    )
+    pending = deque[Future[T]]()
     try:
         for step in steps:
             pending.append(worker.submit(make, step))
@@ -262,12 +269,8 @@ class ImageLoader(EpochCounter):
                 y = to_device(self.targets(self.indices[rows[kept]]), self.device)
                 return Batch(step, x, y, rows[kept]), errors
 
-            def make_on_stream(step: int) -> tuple[Batch | None, list[BadImageError]]:
-                with nullcontext() if stream is None else torch.cuda.stream(stream):
-                    return make(step)
-
             todo, threads = range(start, len(steps)), min(2, options.threads)
-            with closing(_prefetched(make_on_stream, todo, threads)) as made:
+            with closing(_prefetched(make, todo, threads, stream)) as made:
                 for batch, errors in made:
                     self._report(errors)
                     if batch is None:
