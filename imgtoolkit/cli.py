@@ -279,7 +279,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
     parser = _parser()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="surrogateescape")  # file names need not be text
+        # Windows gives a file or a pipe its own code page. File names need not be text at all.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="surrogateescape")
     args, extra = parser.parse_known_args(argv)
     if extra and args.command != "lab":
         parser.error(f"unrecognized arguments: {' '.join(extra)}")

@@ -1,14 +1,17 @@
-"""A simulated CUDA device. It counts waits and operations, and says nothing about speed.
+"""A simulated GPU. It counts waits and operations, and says nothing about speed.
 
 Inside `simulated_gpu()`, every tensor really lives on the CPU. Those whose memory was moved to
 or made on "cuda" say so, and refuse to mix with the others. DALI runs the graph that a GPU gets,
-with CPU operators. Autocast, streams, nvJPEG and NCCL are not simulated.
+with CPU operators. The machine has two CUDA devices, each with a random generator, of which one
+is used; or it has Apple's, which lacks float64. Autocast, the order of work in streams, nvJPEG
+and NCCL are not simulated.
 """
 
 import sys
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -19,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from imgtoolkit.data.loading import dali, loader
 
-CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+CPU = torch.device("cpu")
 # Their result, or its shape, depends on values, so the program waits for the device.
 READ_VALUES = {"_local_scalar_dense", "equal", "nonzero", "_unique2", "masked_select", "bincount"}
 
@@ -66,6 +69,17 @@ def launches(operation, arguments):
     return 1 if alike and one_type else len(lists[0])
 
 
+@contextmanager
+def drawing_from(generator):
+    host = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(host)
+
+
 class Operations(TorchDispatchMode):
     """Counts the operations on tensors that are `on_gpu`, and puts their results there too."""
 
@@ -75,17 +89,19 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         given, name = tensors_in([arguments, *(keywords or {}).values()]), operation._opname
-        result = operation(*arguments, **keywords or {})
+        draws = torch.Tag.nondeterministic_seeded in operation.tags and any(map(self.on_gpu, given))
+        with drawing_from(self.counts.generator) if draws else nullcontext():
+            result = operation(*arguments, **keywords or {})
         if any(map(self.on_gpu, given)):
             on_host = [x for x in given if x.ndim and not self.on_gpu(x)]
             if on_host and not name.startswith(("copy_", "index")):
-                raise RuntimeError(f"{operation} mixes cuda:0 and cpu in {caller()}")
+                raise RuntimeError(f"{operation} mixes the GPU and the CPU in {caller()}")
             masked = name.startswith("index") and any(x.dtype == torch.bool for x in given[1:])
             if on_host or masked or name in READ_VALUES:
                 self.counts.waits[caller()] += 1
             self.counts.operations[caller()] += launches(operation, arguments)
             for x in [] if name == "copy_" else tensors_in(result):
-                put(x, "gpu")
+                self.counts.put(x, "gpu")
         return result
 
 
@@ -103,10 +119,12 @@ class Devices(TorchFunctionMode):
         own = arguments[0] if arguments and isinstance(arguments[0], Tensor) else None
         on_gpu = own is not None and place_of(own) == "gpu"
         if on_gpu and name in ("device", "is_cuda", "is_cpu"):
-            return {"device": GPU, "is_cuda": True, "is_cpu": False}[name]
+            gpu = self.counts.device
+            return {"device": gpu, "is_cuda": gpu.type == "cuda", "is_cpu": False}[name]
         if on_gpu and name in ("numpy", "pin_memory"):
             raise TypeError(f"{name} needs a CPU tensor, in {caller()}")
         if name == "pin_memory":
+            self.counts.contexts |= set() if self.counts.contexts else {self.counts.current.index}
             return put(own.clone(), "pinned")
         if name in ("to", "cpu") and own is not None:
             return self.moved(own, arguments[1:] if name == "to" else [CPU], keywords)
@@ -114,18 +132,20 @@ class Devices(TorchFunctionMode):
             self.counts.waits[caller()] += 1
         if keywords.get("device") is None:
             return function(*arguments, **keywords)
-        to_gpu = torch.device(keywords["device"]).type == "cuda"
+        to_gpu = self.counts.is_gpu(keywords["device"])
         result = function(*arguments, **keywords | {"device": CPU} if to_gpu else keywords)
         if to_gpu and name in ("tensor", "as_tensor"):
             self.counts.waits[caller()] += 1
-        return put(result, "gpu" if to_gpu else None) if isinstance(result, Tensor) else result
+        place = "gpu" if to_gpu else None
+        return self.counts.put(result, place) if isinstance(result, Tensor) else result
 
     def moved(self, tensor, arguments, keywords):
         copy, source = keywords.pop("copy", False), place_of(tensor)
         if arguments and isinstance(like := arguments[0], Tensor):
-            arguments = [GPU if place_of(like) == "gpu" else CPU, like.dtype, *arguments[1:]]
+            device = self.counts.device if place_of(like) == "gpu" else CPU
+            arguments = [device, like.dtype, *arguments[1:]]
         device, dtype, non_blocking, layout = torch._C._nn._parse_to(*arguments, **keywords)
-        to_gpu = source == "gpu" if device is None else device.type == "cuda"
+        to_gpu = source == "gpu" if device is None else self.counts.is_gpu(device)
         crosses = to_gpu != (source == "gpu")
         options = {"dtype": dtype, "memory_format": layout or torch.preserve_format}
         result = tensor.to(**options, copy=copy or crosses)
@@ -133,23 +153,48 @@ class Devices(TorchFunctionMode):
             raise RuntimeError(f"{caller()} could read a tensor before it has left the GPU")
         if crosses and not (non_blocking and source == "pinned"):
             self.counts.waits[caller()] += 1
-        return put(result, "gpu" if to_gpu else None) if crosses else result
+        return self.counts.put(result, "gpu" if to_gpu else None) if crosses else result
+
+
+class Current(threading.local):
+    index = 0  # each thread starts on GPU 0
 
 
 class Counts:
-    """Waits and operations by the function that caused them, and the pipelines that were built."""
+    """Waits and operations by the function that caused them, and the pipelines that were built.
 
-    def __init__(self):
-        self.waits, self.operations, self.pipelines, self.handed_over = Counter(), Counter(), 0, []
+    `contexts` are the numbers of the CUDA devices on which the program has taken memory.
+    """
+
+    def __init__(self, device="cuda:0"):
+        self.device, self.current, self.contexts = torch.device(device), Current(), set()
+        self.generators = (torch.Generator(), torch.Generator())
+        self.generator = self.generators[self.device.index or 0]
+        self.clear()
 
     def clear(self):
-        self.__init__()
+        self.waits, self.operations, self.pipelines, self.handed_over = Counter(), Counter(), 0, []
+
+    def is_gpu(self, device):
+        device = torch.device(device)
+        if device.type == "cuda":
+            self.contexts.add(self.current.index if device.index is None else device.index)
+        return device.type in ("cuda", "mps")
+
+    def set_device(self, device):
+        self.current.index = device if isinstance(device, int) else device.index
+        self.contexts.add(self.current.index)
+
+    def put(self, tensor, place):
+        if place == "gpu" and self.device.type == "mps" and tensor.dtype == torch.float64:
+            raise TypeError(f"MPS has no float64, in {caller()}")
+        return put(tensor, place)
 
 
 @contextmanager
-def simulated_gpu(capability=(7, 5)):
+def simulated_gpu(capability=(7, 5), device="cuda:0"):
     """Yields the `Counts`. By default it is a T4, which trains in fp16."""
-    counts, define = Counts(), dali.define_pipeline
+    counts, define = Counts(device), dali.define_pipeline
     group = torch._C._group_tensors_by_device_and_dtype
 
     def inside(job, *arguments):
@@ -171,25 +216,39 @@ def simulated_gpu(capability=(7, 5)):
 
     def grouped(lists, *arguments):
         on_gpu = place_of(lists[0][0]) == "gpu"
-        return {(GPU if on_gpu else d, t): own for (d, t), own in group(lists, *arguments).items()}
+        found = group(lists, *arguments).items()
+        return {(counts.device if on_gpu else d, t): own for (d, t), own in found}
 
     def wait(*_):
         counts.waits[caller()] += 1
+
+    def current_stream(device=None):
+        index = None if device is None else device.index
+        own = torch.device("cuda", counts.current.index if index is None else index)
+        return Mock(synchronize=wait, device=own)
 
     cuda = {
         "is_available": lambda: True,
         "is_bf16_supported": lambda *_, **__: True,
         "is_current_stream_capturing": lambda: False,
         "_lazy_init": lambda: None,
-        "current_device": lambda: 0,
+        "current_device": lambda: counts.current.index,
+        "device_count": lambda: 2,
+        "default_generators": counts.generators,
+        "set_device": counts.set_device,
         "get_device_capability": lambda *_: capability,
-        "current_stream": lambda *_: Mock(synchronize=wait),
-        "set_stream": lambda _: None,
+        "current_stream": current_stream,
+        "set_stream": lambda stream: counts.set_device(stream.device),
         "synchronize": wait,
     }
     on_cpu = {"device_id": lambda _: None, "TensorCPU": (), "from_dlpack": take_buffer}
     with ExitStack() as stack:
-        stack.enter_context(patch.multiple(torch.cuda, **cuda))
+        if counts.device.type == "cuda":
+            stack.enter_context(patch.multiple(torch.cuda, **cuda))
+        else:
+            mps = {"_default_mps_generator": counts.generator, "synchronize": wait}
+            stack.enter_context(patch.multiple(torch.mps, **mps))
+            stack.enter_context(patch.object(torch.backends.mps, "is_available", lambda: True))
         stack.enter_context(
             patch.object(torch.accelerator, "current_accelerator", Mock(return_value=None))
         )

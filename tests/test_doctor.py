@@ -22,7 +22,7 @@ from imgtoolkit.doctor.gradients import check_gradients
 from imgtoolkit.doctor.installation import check_dali, check_device
 from imgtoolkit.doctor.isolation import Child
 from imgtoolkit.doctor.speed import check_speed
-from imgtoolkit.doctor.training import check_training
+from imgtoolkit.doctor.training import check_fine_tuning, check_training
 from imgtoolkit.engine.engine import Engine
 
 
@@ -43,7 +43,7 @@ def test_a_machine_without_dali_and_jupyter_passes(tmp_path, photos):
     found = statuses(report)
     assert found.pop("gradients: 16 bits") in ("PASS", "SKIP")
     assert [name for name in found if found[name] == "SKIP"] == ["DALI", "speed: stock DALI"]
-    assert [list(found.values()).count(kind) for kind in ("PASS", "INFO")] == [7, 4], report
+    assert [list(found.values()).count(kind) for kind in ("PASS", "INFO")] == [8, 4], report
     assert f"torch {torch.__version__.partition('+')[0]}" in report and "jane" not in report
     assert "warning" not in report and report.endswith("PASS: no check failed\n")
     assert not list(home.glob("imgtoolkit*")), "it leaves nothing behind"
@@ -190,6 +190,12 @@ def test_a_wrong_gradient_fails_even_the_widest_tolerance(layer, monkeypatch):
 def test_a_fit_that_does_not_learn_fails(monkeypatch):
     monkeypatch.setattr(Engine, "train_step", lambda *_, **__: (torch.ones(()), 1))
     assert check_training("cpu").status == "FAIL"
+
+
+def test_fine_tuning_on_useless_features_fails(monkeypatch):
+    features = "imgtoolkit.models.hugging_face.TransformersClassifier._detailed_features"
+    monkeypatch.setattr(features, lambda model, x: x.new_ones(len(x), model.head.in_features))
+    assert check_fine_tuning("cpu").status == "FAIL"
 
 
 def test_stock_dali_is_timed_and_an_old_one_fails(photos, tmp_path, monkeypatch):

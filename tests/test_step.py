@@ -284,12 +284,12 @@ def test_each_factory_starts_from_the_base_rates(factory):
     assert learn.optimizer.state_dict()["param_groups"] == before
 
 
-def test_a_scheduler_that_starts_where_another_ended_says_so():
+def test_a_scheduler_that_starts_where_another_ended_is_refused():
     learn = point_learner()
     learn.fit(1, lr_scheduler.CosineAnnealingLR(learn.optimizer, 6))
-    with pytest.warns(UserWarning, match="near zero.*pass a function"):
+    with pytest.raises(ValueError, match=r"near zero.*pass a function"):
         learn.fit(1, lr_scheduler.CosineAnnealingLR(learn.optimizer, 6))
-    assert learn.fit(1, lambda opt: lr_scheduler.CosineAnnealingLR(opt, 6)).steps["lr"][12] == 1e-3
+    assert learn.fit(1, lambda opt: lr_scheduler.CosineAnnealingLR(opt, 6)).steps["lr"][6] == 1e-3
 
 
 def warm_cosine(warm, rest):

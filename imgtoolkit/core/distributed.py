@@ -11,6 +11,7 @@ import atexit
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,6 +62,8 @@ def default_device() -> torch.device:
     """This process's GPU if torch can use one, else the CPU."""
     if _is_unusable(gpu := _own_gpu()) or not torch.cuda.is_available():
         return torch.device("cpu")
+    if world().size > 1 and not in_process_group():
+        torch.cuda.set_device(gpu)  # or pinning memory would open a context on GPU 0
     return torch.device("cuda", gpu)
 
 
@@ -72,6 +75,10 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
         device = torch.device(device)
     except RuntimeError:
         raise ValueError(f"{device=} is not known. Try 'cpu', 'cuda', 'cuda:1' or 'mps'.") from None
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise ValueError(
+            "device='mps' was asked for, but torch finds no Apple GPU. Pass device='cpu'."
+        )
     if device.type != "cuda":
         return device
     gpu, asked = _own_gpu() if device.index is None else device.index, f"device='{device}'"
@@ -89,10 +96,11 @@ def _leave_process_group() -> None:
 
 def join_process_group(device: torch.device) -> None:
     """Under `torchrun`, connect the processes: NCCL for GPUs, gloo for CPUs."""
+    if world().size > 1 and device.type == "cuda":
+        torch.cuda.set_device(device)  # also in the user's own group: `gather` goes through it
     if world().size > 1 and not in_process_group():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=6))
         if device.type != "cuda":
             # A gloo thread that outlives the interpreter aborts the process. NCCL is left alone:
             # leaving its group after an error can wait for the other ranks.

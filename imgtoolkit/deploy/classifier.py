@@ -118,7 +118,7 @@ class Classifier:
     """A trained `model` with its `classes` and preprocessing, from `load_classifier`."""
 
     def __init__(self, model: nn.Module, card: dict[str, Any], device: torch.device) -> None:
-        self.model, self.device = model.to(device).eval(), device
+        self.model, self.device = model, device
         self.classes: list[str] = card["classes"]
         self.multi_label: bool = card["multi_label"]
         self.temperature: float = card.get("temperature", 1.0)
@@ -129,7 +129,8 @@ class Classifier:
         if device.type == "cpu" and shrinks and filter_ in QUICK_FILTERS:
             self.preprocessing["backend"] = "torch"  # DALI would only normalise, and starts slowly
         precision = card["precision"] if card["precision"] == native_precision(device) else "fp32"
-        engine = Engine(self.model, device, precision)
+        engine = Engine(model, device, precision)
+        model.eval()  # after the Engine has switched off kernels from the Hub
         self._predictor = Predictor(engine, self.classes, self.multi_label)
 
     @contextmanager

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.state import preserve_rng
+from ..core.state import drop_hub_kernels, preserve_rng
 from ..data.loading.options import PipelineOptions
 from imgtoolkit.deploy.card import (
     CARD_KEY,
@@ -44,6 +44,7 @@ class _Logits(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
+        drop_hub_kernels(self.model)
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = self.model(x)

@@ -82,15 +82,17 @@ def _resized(op: Nodes, image: str, size: Any, interpolation: str) -> str:
     return op.Squeeze(op.Resize(op.Unsqueeze(image, [0]), "", "", sizes, **how), [0])
 
 # %% ../../nbs/deploy/onnx_preprocessing.ipynb #28177db0
-def _centre(
-    op: Nodes, image: str, original: str, size: list[float], options: PipelineOptions
-) -> str:
+def _cropped_share(op: Nodes, original: str, size: list[float], options: PipelineOptions) -> str:
     scale = op.ReduceMin(op.Div(original, size))
     if options.resize_shorter:
         scale = op.Min(scale, op.Div(op.ReduceMin(original), float(options.resize_shorter)))
     else:
         scale = op.Mul(scale, float(options.crop_pct or (0.875 if options.crop_area else 1)))
-    share, shape = op.Div(op.Mul(scale, size), original), _shape(op, image)
+    return op.Div(op.Mul(scale, size), original)
+
+
+def _centre(op: Nodes, image: str, share: Any) -> str:
+    shape = _shape(op, image)
     extent = op.Min(op.Max(op.Round(op.Mul(share, shape)), 1.0), shape)
     corner = op.Round(op.Mul(op.Mul(op.Sub(1.0, share), 0.5), shape))
     corner = op.Min(op.Max(corner, 0.0), op.Sub(shape, extent))
@@ -122,7 +124,9 @@ def preprocessing_nodes(
         image = _padded(op, image, size, options.interpolation)
     else:
         if options.resize_mode == "crop":
-            image = _centre(op, image, original, size, options)
+            image = _centre(op, image, _cropped_share(op, original, size, options))
+        elif options.resize_mode == "squash_crop":
+            image = _centre(op, image, float(options.crop_pct or 0.875))
         image = _resized(op, image, size, options.interpolation)
     mean, std = (
         255 * np.array(x, np.float32).reshape(3, 1, 1) for x in (options.mean, options.std)

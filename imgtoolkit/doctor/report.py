@@ -20,7 +20,17 @@ from .isolation import Child
 from .results import Result, anonymous
 
 # %% ../../nbs/doctor/report.ipynb #4e1da77d
-_PACKAGES = ("imgtoolkit", "torch", "pillow", "numpy", "jupyterlab", "ipywidgets", "anywidget")
+_PACKAGES = (
+    "imgtoolkit",
+    "torch",
+    "transformers",
+    "onnxscript",
+    "pillow",
+    "numpy",
+    "jupyterlab",
+    "ipywidgets",
+    "anywidget",
+)
 
 
 def _installed(package: str) -> str:
@@ -56,6 +66,7 @@ _CHECKS: Mapping[str, tuple[str, dict[str, Any]]] = {
     "gradients: fp32": ("gradients:check_gradients", {"precision": "fp32"}),
     "gradients: 16 bits": ("gradients:check_gradients", {}),
     "training the sample": ("training:check_training", {}),
+    "fine-tuning": ("training:check_fine_tuning", {}),
 }
 _SPEEDS = {"loader": "loader alone", "stock": "stock DALI", "model": "model alone", "both": "both"}
 

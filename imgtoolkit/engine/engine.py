@@ -25,7 +25,13 @@ from imgtoolkit.core.distributed import (
 )
 from ..core.memory import reuse_freed_memory
 from ..core.precision import DTYPES, choose_precision
-from ..core.state import preserve_model, preserve_modes, preserve_rng, set_training_modes
+from imgtoolkit.core.state import (
+    drop_hub_kernels,
+    preserve_model,
+    preserve_modes,
+    preserve_rng,
+    set_training_modes,
+)
 from ..core.transfer import to_device
 from .losses import Loss, check_head, loss_parameters
 from .scaling import without_waiting
@@ -97,6 +103,7 @@ class Engine:
         self._tuned: _Prepared | None = None  # the same, while training
         self._note_shapes: Callable[[object], None] | None = None
         self._device, self.precision = device, precision
+        drop_hub_kernels(model)
         model.to(device)
 
     @property

@@ -6,6 +6,7 @@
 __all__ = ['DEFAULT_MODEL', 'median_side', 'freeze_body', 'Backbone']
 
 # %% ../../nbs/experiments/backbones.ipynb #e8e3346e
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,13 @@ from torch import nn
 from ..core.files import StrPath
 from ..data.doubts import some, warn
 from ..data.image_data import ImageData
+from ..data.loading.options import imagenet_stats
 from ..data.loading.samplers import Size, as_height_width
 from ..deploy.weights_file import read_export
 from ..models.heads import find_heads, replace_head
 from ..models.hugging_face import TransformersClassifier
 from ..models.pretrained import pretrained_model, pretrained_options
+from ..models.processors import PreprocessingError
 
 # %% ../../nbs/experiments/backbones.ipynb #7e8cff1c
 DEFAULT_MODEL = "facebook/dinov2-small"
@@ -50,11 +53,23 @@ class Backbone:
         is_file = path.is_file() or path.suffix in (".safetensors", ".onnx")
         self.name, self.export = name, read_export(path) if is_file else None
 
-    def options(self, usual_side: float | None = None) -> dict[str, Any]:
-        """Keywords for an `ImageData` whose images have about this shorter side."""
+    def options(
+        self, usual_side: float | None = None, chosen: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """Keywords for an `ImageData` whose images have about this shorter side.
+
+        Weights that state none will do if the user has `chosen` the normalisation.
+        """
         if self.export:
             return self.export.options
-        options = pretrained_options(self.name) | {"area": (0.5, 1.0)}
+        options: dict[str, Any] = {"size": 224, "area": (0.5, 1.0)}
+        try:
+            options |= pretrained_options(self.name)
+        except PreprocessingError:
+            if not {"mean", "std"} <= {*chosen}:
+                raise
+        if "resize_shorter" in chosen:  # which asks for a crop
+            options.pop("resize_mode", None)
         if self.name == DEFAULT_MODEL:
             options["size"] = _DEFAULT_SIDE
         if _are_thumbnails(usual_side):
@@ -62,11 +77,23 @@ class Backbone:
         return options
 
     def check_suits(self, data: ImageData) -> None:
-        """Warn if `data` gives images that these weights will do poorly on."""
-        wanted = self.options()
+        """Refuse a wrong normalisation that nobody chose, and warn of doubtful choices."""
+        is_default = data.stats == imagenet_stats
+        try:
+            wanted = self.options()
+        except PreprocessingError:
+            if is_default:
+                warn(
+                    f"The normalisation of {self.name} is not known, and this data has ImageNet's. "
+                    "If the weights expect another, open the data with its mean and std."
+                )
+            return
         mean, std, size = tuple(wanted["mean"]), tuple(wanted["std"]), wanted["size"]
         if not np.allclose(data.stats, (mean, std), atol=0.02):
-            warn(f"{self.name} expects another normalisation. Open the data with {mean=}, {std=}.")
+            said = f"{self.name} expects another normalisation. Open the data with {mean=}, {std=}"
+            if is_default:
+                raise ValueError(f"{said}, or pass its folder in place of the ImageData.")
+            warn(f"{said}.")
         if 2 * min(as_height_width(data.options.size)) < min(as_height_width(size)):
             warn(f"{self.name} does far better on larger images. Open the data with {size=}.")
 

@@ -34,7 +34,8 @@ _CHOOSE_THE_LAYOUT = {"label_pattern", "valid_folder", "test_folder", "classes",
 
 def _open_data(folder: StrPath, backbone: Backbone, given: Mapping[str, Any]) -> ImageData:
     side = None if given.keys() & _CHOOSE_THE_LAYOUT else usual_side(folder)
-    return ImageData.from_folder(folder, **{"batch_size": 32, **backbone.options(side), **given})
+    options = {"batch_size": 32, **backbone.options(side, chosen=given), **given}
+    return ImageData.from_folder(folder, **options)
 
 
 def _lr_scales(model: nn.Module) -> dict[str, float]:

@@ -8,7 +8,6 @@ __all__ = ['Replacement', 'replace', 'freeze', 'insert_after', 'remove', 'cut']
 # %% ../../nbs/graph/edit.ipynb #a4aec4de
 import dataclasses
 import inspect
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -159,11 +158,11 @@ def _matches(network: Wired, which: Selector) -> list[Site]:
     which = which if isinstance(which, str) or not isinstance(which, Iterable) else [*which]
     sites = outermost(network, which)
     if left := out_of_reach(network, which):
-        warnings.warn(
+        raise ValueError(
             f"The same function is also called inside {left[0]!r}"
             + f" and {len(left) - 1} more" * (len(left) > 1)
-            + ", which could not be captured, and is unchanged there. Replace that node whole.",
-            stacklevel=4,
+            + ", which could not be captured, so the edit would miss it. Replace that node whole "
+            "first. To edit only the others, select them by a name such as 'relu', not by a class."
         )
     return sites
 

@@ -6,22 +6,24 @@
 __all__ = ['import_timm', 'pretrained_options', 'pretrained_model']
 
 # %% ../../nbs/models/pretrained.ipynb #81bf342d
-import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 from pickle import UnpicklingError
 from textwrap import shorten
 from typing import Any, NamedTuple, cast
 
+import torch
 from safetensors import SafetensorError
 from torch import nn
 
 from ..core.arguments import check_number, nearest_hint
 from ..core.files import StrPath
+from ..core.state import preserve_modes, preserve_rng
 from .heads import find_heads, head_weights, set_head
-from .hugging_face import load_transformers
+from .hub import downloading, fetch, fetch_again, read_json
+from .hugging_face import load_transformers, transformers_options
+from .processors import PreprocessingError, framing_options
 
 # %% ../../nbs/models/pretrained.ipynb #3fe2bb2e
 def import_timm() -> Any:
@@ -31,49 +33,11 @@ def import_timm() -> Any:
     return timm
 
 
-@contextmanager
-def _downloading(name: str) -> Iterator[None]:
-    from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
-
-    try:
-        yield
-    except (OSError, HTTPError) as error:
-        if Path(name).is_dir():
-            raise
-        repository = name if "/" in name else f"timm/{name}"
-        raise OSError(
-            f"{name!r} is no folder here, and could not be downloaded "
-            f"({shorten(str(error), 120)}). Check the name and the connection. "
-            f"To work offline, run `hf download {repository} --local-dir weights` on a machine "
-            "that is online, copy that folder here, and pass its path as the model."
-        ) from error
-
-
-def _read_json(name: str, file: str) -> dict[str, Any] | None:
-    """A file of the folder or Hub id `name`, or None if it has none."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    path = Path(name, file)
-    if not Path(name).is_dir():
-        with _downloading(name):
-            try:
-                cached = try_to_load_from_cache(name, file)
-                if cached is not None and not isinstance(cached, str):  # known not to exist
-                    return None
-                path = Path(cached if isinstance(cached, str) else hf_hub_download(name, file))
-            except RemoteEntryNotFoundError:
-                return None
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else None
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is damaged ({error}). Download it again.") from None
-
-
 class _Source(NamedTuple):
     name: str
     config: dict[str, Any]  # as in config.json
     timm_name: str | None
+    repository: str | None  # where on the Hub its weights are
 
 
 def _find(model: StrPath) -> _Source:
@@ -92,47 +56,46 @@ def _find(model: StrPath) -> _Source:
                 "A Hugging Face id has the form 'owner/name'."
             ) from None
         config = {"architecture": short.partition(".")[0], "pretrained_cfg": known.to_dict()}
-        return _Source(f"{config['architecture']}.{known.tag}".removesuffix(".None"), config, short)
+        name = f"{config['architecture']}.{known.tag}".removesuffix(".None")
+        return _Source(name, config, short, known.hf_hub_id)
     elif place.exists() or not isinstance(model, str) or name[0] in "./~" or name.count("/") > 1:
         raise FileNotFoundError(
             f"There is no {place / 'config.json'}. Pass a folder that save_pretrained or "
             "`hf download` wrote, a timm name, or a Hugging Face id."
         )
-    if (found := _read_json(name, "config.json")) is None:
+    if (found := read_json(name, "config.json")) is None:
         raise ValueError(f"{name} has no config.json, so it is not for timm or transformers.")
-    if "architecture" in found and "pretrained_cfg" in found:
-        return _Source(name, found, f"{'local-dir' if place.is_dir() else 'hf-hub'}:{name}")
-    return _Source(name, found, None)
+    is_timm, is_local = "architecture" in found and "pretrained_cfg" in found, place.is_dir()
+    timm_name = f"{'local-dir' if is_local else 'hf-hub'}:{name}" if is_timm else None
+    return _Source(name, found, timm_name, None if is_local else name)
 
 # %% ../../nbs/models/pretrained.ipynb #7dd8ea88
 def _height_width(size: Any) -> tuple[int, int]:
-    if isinstance(size, dict):
-        size = size.get("shortest_edge") or (size["height"], size["width"])
     return (size, size) if isinstance(size, int) else (size[-2], size[-1])
 
 
-def _as_timm_states_it(source: _Source) -> dict[str, Any]:
-    """The settings of transformers' image processor, without the seconds that it takes to load."""
-    own = _read_json(source.name, "preprocessor_config.json") or {}
-    resized = _height_width(own.get("size") or source.config.get("image_size", 224))
-    crops = own.get("crop_size") and own.get("do_center_crop", True)
-    size = _height_width(own["crop_size"]) if crops else resized
-    stats = (
-        own.get("image_mean", (0.485, 0.456, 0.406)),
-        own.get("image_std", (0.229, 0.224, 0.225)),
-    )
-    mean, std = stats if own.get("do_normalize", True) else (0.0, 1.0)
+def _timm_options(config: dict[str, Any]) -> dict[str, Any]:
+    if missing := {"input_size", "mean", "std"} - config.keys():
+        raise PreprocessingError(f"its config.json states no {min(missing)}")
+    mode, crop_pct = config.get("crop_mode", "center"), config.get("crop_pct", 0.875)
+    size, mean, std = _height_width(config["input_size"]), (*config["mean"],), (*config["std"],)
+    if mode == "border" or crop_pct > 1:
+        raise PreprocessingError(f"timm adds a border to its images ({size=}, {mean=}, {std=})")
+    filters = {"bicubic": "cubic", "nearest": "nearest", "lanczos": "lanczos"}
     return {
-        "input_size": size,
-        "crop_pct": (min(size) < 384 and own.get("crop_pct")) or min(size) / min(resized),
-        "mean": [mean] * 3 if isinstance(mean, int | float) else mean,
-        "std": [std] * 3 if isinstance(std, int | float) else std,
-        "interpolation": "bicubic" if own.get("resample") == 3 else "bilinear",
+        "size": size,
+        **framing_options("squash_crop" if mode == "squash" else "crop", crop_pct),
+        "mean": mean,
+        "std": std,
+        "interpolation": filters.get(config.get("interpolation", "bicubic"), "triangular"),
     }
 
 
 def pretrained_options(name: StrPath) -> dict[str, Any]:
     """The `size`, `crop_pct`, `mean`, `std` and `interpolation` that pretrained weights expect.
+
+    Weights whose images are squashed also get a `resize_mode`. It is an error if the weights do
+    not say how their images are prepared, or if a loader cannot do the same.
 
     Args:
         name: As for `pretrained_model`. No weights are downloaded.
@@ -142,14 +105,17 @@ def pretrained_options(name: StrPath) -> dict[str, Any]:
         (224, 224)
     """
     source = _find(name)
-    config = source.config["pretrained_cfg"] if source.timm_name else _as_timm_states_it(source)
-    return {
-        "size": _height_width(config["input_size"]),
-        "crop_pct": min(config.get("crop_pct", 0.875), 1.0),
-        "mean": tuple(config["mean"]),
-        "std": tuple(config["std"]),
-        "interpolation": "cubic" if config["interpolation"] == "bicubic" else "triangular",
-    }
+    try:
+        if source.timm_name:
+            return _timm_options(source.config["pretrained_cfg"])
+        return transformers_options(source.name, source.config)
+    except PreprocessingError as error:
+        raise PreprocessingError(
+            f"The preprocessing of {name} cannot be repeated: {error}. Choose it yourself: give "
+            "size, mean and std to ImageData, or to fine_tune in data_options."
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be used: {str(error).rstrip('.')}.") from error
 
 # %% ../../nbs/models/pretrained.ipynb #b0ac1344
 _RESAMPLING = {"dynamic_img_size": True, "dynamic_img_pad": True}
@@ -174,13 +140,25 @@ def _load_timm(source: _Source, c_out: int, size: Any, options: dict[str, Any]) 
     ):
         height, width = _height_width(size)
         options = {"img_size": height if height == width else (height, width)} | options
-    model = timm.create_model(source.timm_name, True, num_classes=c_out, **options)
+    if source.repository and not config.get("hf_hub_filename"):
+        fetch(source.repository, "model.safetensors")  # which fails sooner than timm does
+    with downloading(source.repository) if source.repository else nullcontext():
+        model = timm.create_model(source.timm_name, True, num_classes=c_out, **options)
     model.timm_options = options  # which timm does not keep, and an export needs
     for head in find_heads(model).values():
         head.reset_parameters()  # timm keeps ImageNet's head if the class count happens to match
     if family == "volo":
         set_head(model, *head_weights(model))  # which silences its second head
     return cast(nn.Module, model)
+
+
+def _check_runs(model: nn.Module, size: tuple[int, int]) -> None:
+    """transformers has models for video and depth too, and some that take only their own size."""
+    with preserve_modes(model), preserve_rng(), torch.no_grad():
+        try:
+            model.eval()(torch.zeros(1, 3, *size))
+        except Exception as error:  # each family fails in its own way
+            raise ValueError(f"it does not take images of {size[0]}×{size[1]} ({error})") from error
 
 
 def pretrained_model(
@@ -208,14 +186,23 @@ def pretrained_model(
     check_number("c_out", c_out, 1, whole=True)
     source = _find(name)
     try:
-        with _downloading(source.name):
-            if source.timm_name:
-                model = _load_timm(source, c_out, size, timm_options)
-            else:
-                model = load_transformers(source.name, source.config | timm_options, c_out)
-    except (ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
-        hint = " Its weights may fit only their own size: leave size= out." if size else ""
-        raise ValueError(f"{name} cannot be used: {shorten(str(error), 240)}.{hint}") from error
+        if source.timm_name:
+            model = _load_timm(source, c_out, size, timm_options)
+        else:
+            settings = source.config | timm_options
+            model = load_transformers(source.name, settings, c_out, freeze=freeze)
+            if size:
+                _check_runs(model, _height_width(size))
+    except (SafetensorError, UnpicklingError) as error:
+        raise ValueError(
+            f"{name} cannot be used: its weights are damaged, or are not plain tensors. "
+            f"{fetch_again(source.repository or source.name)}\n{shorten(str(error), 240)}"
+        ) from error
+    except (ValueError, RuntimeError) as error:
+        said = shorten(str(error), 400).rstrip(".")
+        may_be_size = size and (source.timm_name or "images of" in said)
+        hint = " Its weights may fit only their own size: leave size= out." if may_be_size else ""
+        raise ValueError(f"{name} cannot be used: {said}.{hint}") from error
     model.requires_grad_(not freeze)
     for head in find_heads(model).values():
         head.requires_grad_(True)

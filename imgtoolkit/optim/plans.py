@@ -6,7 +6,6 @@
 __all__ = ['ScheduleChoice', 'HEAD_PLAN', 'Position', 'Plan', 'Rates', 'plan_schedule', 'is_scheduler_factory', 'plan_fit']
 
 # %% ../../nbs/optim/plans.ipynb #4fe91721
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -128,10 +127,9 @@ def _plan_scheduler(
     summary, outline = (kind[:-1], ()) if table is None else _tabled(kind, table)
     base = max(float(group.get("initial_lr", 0)) for group in scheduler.optimizer.param_groups)
     if table is not None and table[:, :, 0].max() < 1e-4 * base:
-        warnings.warn(
+        raise ValueError(
             f"{name} starts where an earlier scheduler ended, at a learning rate near zero. "
-            f"To start from the base rates, pass a function: lambda optimizer: {name}(...).",
-            stacklevel=2,
+            f"To start from the base rates, pass a function: lambda optimizer: {name}(...)."
         )
     return Rates(Plan(epochs, (0, 0), code, summary, every, outline), table, scheduler)
 

@@ -9,8 +9,10 @@ __all__ = ['keep_if_best', 'take_back_best']
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from ..core.files import patiently
 from ..core.formats import CheckpointError
 from .checkpoint import read_checkpoint, write_checkpoint, writing
 from .fits import FitRecord
@@ -47,6 +49,6 @@ def take_back_best(folder: RunFolder, fit: FitRecord) -> None:
         held, aside = _scores(folder, name), folder.file(f"fit-{fit.number}-{name}")
         with writing(folder.file(name)):
             if aside.exists():
-                aside.replace(folder.file(name))
+                patiently(partial(aside.replace, folder.file(name)))
             elif held is not None and held["epoch"] > fit.first_epoch:
-                folder.file(name).unlink()
+                patiently(folder.file(name).unlink)

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.serialization import get_unsafe_globals_in_checkpoint
 
-from ..core.files import atomic_write
+from ..core.files import atomic_write, patiently
 from ..core.formats import CheckpointError, check_version
 
 # %% ../../nbs/runs/checkpoint.ipynb #47e62d56
@@ -30,11 +31,13 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        remedy = "Is the disk full? Make room"
+        code, remedy = getattr(cause, "errno", None), "Check that its disk is connected and sound"
         if not path.parent.is_dir():
             remedy = "The run's folder was moved or deleted. Put it back if you can"
-        elif getattr(cause, "errno", None) in (errno.EACCES, errno.EPERM, errno.EROFS):
-            remedy = "Make the folder writable"
+        elif isinstance(cause, PermissionError) or code == errno.EROFS:
+            remedy = "Close any program that has the file open, or make the folder writable"
+        elif code in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # torch gives no number
+            remedy = "Is the disk full? Make room"
         raise CheckpointError(
             f"Could not write {path}: {cause}. {remedy}, then call learn.resume(). A new process "
             "goes on from the last checkpoint that the folder has, with fit(..., resume=True)."
@@ -46,13 +49,13 @@ def write_checkpoint(path: Path, content: State, *, keep_as: Path | None = None)
     with writing(path), atomic_write(path) as draft:
         with draft.open("wb") as file:
             torch.save({**content, "format": "imgtoolkit-checkpoint", "version": RUN_VERSION}, file)
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(draft):
+        if unsafe := patiently(lambda: get_unsafe_globals_in_checkpoint(draft)):
             raise TypeError(
                 f"A state_dict holds {unsafe[0]}, which cannot be loaded safely. "
                 "Keep to tensors and plain values."
             )
         if keep_as and path.exists():
-            path.replace(keep_as)
+            patiently(lambda: path.replace(keep_as))
 
 
 def read_checkpoint(
@@ -62,7 +65,7 @@ def read_checkpoint(
     if not path.is_file():
         raise CheckpointError(f"There is no checkpoint {path}. {remedy}")
     try:
-        with zipfile.ZipFile(path) as archive:
+        with patiently(lambda: zipfile.ZipFile(path)) as archive:
             if tensors and (broken := archive.testzip()):
                 raise ValueError(f"wrong checksum for {broken}")
         place = "cpu" if tensors else "meta"

@@ -13,14 +13,23 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
-from ..core.files import StrPath, atomic_write, remove_partial_files, spreadsheet_text
+from imgtoolkit.core.files import (
+    StrPath,
+    atomic_write,
+    hold,
+    patiently,
+    remove_partial_files,
+    spreadsheet_text,
+)
 from ..core.formats import CheckpointError
 from imgtoolkit.runs.checkpoint import (
     RUN_VERSION,
@@ -36,8 +45,8 @@ from .record import RunRecord
 from .split import SPLIT_FILE
 
 # %% ../../nbs/runs/folder.ipynb #026c3ecf
-def _replace(path: Path, text: str) -> None:
-    with writing(path), atomic_write(path) as draft:
+def _replace(path: Path, text: str, patience: float | None = None) -> None:
+    with writing(path), atomic_write(path, patience) as draft:
         draft.write_bytes(text.encode(errors="surrogateescape"))
 
 
@@ -51,15 +60,17 @@ class GrowingFile:
         """Write it anew next time: items that it has were changed or taken back."""
         self._written = ("", 0, -1)
 
-    def update(self, header: str, count: int, lines: Callable[[int], str]) -> None:
+    def update(
+        self, header: str, count: int, lines: Callable[[int], str], patience: float | None = None
+    ) -> None:
         """Bring it up to `count` items. `lines(start)` is the text of those from `start` on."""
         size = self.path.stat().st_size if self.path.exists() else None
         old_header, start, old_size = self._written
         self.forget()
         if (old_header, old_size) != (header, size) or start > count:
-            _replace(self.path, header + lines(0))
+            _replace(self.path, header + lines(0), patience)
         elif start < count:
-            with writing(self.path), self.path.open("ab") as file:
+            with writing(self.path), patiently(lambda: self.path.open("ab"), patience) as file:
                 file.write(lines(start).encode(errors="surrogateescape"))
                 file.flush()
                 os.fsync(file.fileno())
@@ -92,7 +103,9 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self._known: object = object()  # the token that this Learner wrote or adopted
         self._last_read: object = None
-        self._lock = FileLock(self.path / ".imgtoolkit.lock", thread_local=False)
+        self._lock: BaseFileLock = FileLock(self.path / ".imgtoolkit.lock", thread_local=False)
+        self._has_marked = False  # whether config.json was written since the folder was claimed
+        self._held_open = set[str]()
         self._log, self._steps = (GrowingFile(self.path / n) for n in (LOG_FILE, "steps.csv"))
 
     def file(self, name: str) -> Path:
@@ -129,13 +142,15 @@ class RunFolder:
         with writing(self.path / "config.json"):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                locked = self._lock.acquire(timeout=0)
-            except Timeout:
-                locked = None
-        if locked is None:
+                self._lock, in_the_way = hold(self._lock, timeout=0).lock, None
+            except Timeout as error:
+                in_the_way = error.lock_file
+        if in_the_way:
             raise FileExistsError(
                 f"Another run is training in {self.path}. Wait for it, or choose another run_dir."
+                + f" If it was killed, delete {in_the_way}." * in_the_way.endswith("-held")
             )
+        self._has_marked = False
         taken = [name for name in _FILES if os.path.lexists(self.path / name)]
         taken += [f"{name}.pt" for name in self.kept()]
         version = self._version() if taken else None
@@ -160,6 +175,23 @@ class RunFolder:
         """Let other processes claim the folder."""
         self._lock.release()
 
+    @contextmanager
+    def _unless_held_open(self, name: str) -> Iterator[float]:
+        """Around writing a file that may lag behind. Yields how long to wait for it."""
+        try:
+            yield 0 if name in self._held_open else 1
+            self._held_open.discard(name)
+        except CheckpointError as error:
+            if not (isinstance(error.__cause__, PermissionError) and (self.path / name).exists()):
+                raise
+            if name not in self._held_open:
+                self._held_open.add(name)
+                warnings.warn(
+                    f"{self.path / name} is open in another program, or is read-only. Nothing is "
+                    "lost: it is brought up to date at the first save after it is closed.",
+                    stacklevel=2,
+                )
+
     def write_config(self, run: RunRecord, *, is_new: bool = True) -> None:
         """Mark the folder as this Learner's, with the record that readers go by.
 
@@ -178,8 +210,12 @@ class RunFolder:
             "head": run.head,
             "fits": fits,
         }
-        _replace(self.path / "config.json", json.dumps(config, indent=1) + "\n")
-        self._known = self._last_read = config["writer"]
+        # Once it has this job's token, it only repeats last.pt.
+        with self._unless_held_open("config.json") if self._has_marked else nullcontext():
+            patience = 0 if self._has_marked and "config.json" in self._held_open else None
+            _replace(self.path / "config.json", json.dumps(config, indent=1) + "\n", patience)
+            self._known = self._last_read = config["writer"]
+            self._has_marked = True
 
     def mark(self, run: RunRecord) -> None:
         """Make sure that the folder is known as a run's, before any other file is written."""
@@ -204,7 +240,8 @@ class RunFolder:
         )
         columns = [*(name for name in names if name != "seconds"), "seconds"]
         cells = ([row.get(name, "") for name in columns] for row in rows)
-        _replace(self.path / "history.csv", _csv([columns, *cells]))
+        with self._unless_held_open("history.csv") as patience:
+            _replace(self.path / "history.csv", _csv([columns, *cells]), patience)
 
         def lines(start: int) -> str:
             steps = enumerate(history.step_rows[start:], start)
@@ -212,11 +249,17 @@ class RunFolder:
 
         if anew:
             self._steps.forget()
-        self._steps.update(_csv([[*STEP_COLUMNS, *logged]]), len(history.step_rows), lines)
+        with self._unless_held_open("steps.csv") as patience:
+            header = _csv([[*STEP_COLUMNS, *logged]])
+            self._steps.update(header, len(history.step_rows), lines, patience)
 
     def write_split(self, split: pd.DataFrame) -> None:
         """Save which images the run has met."""
-        _replace(self.path / SPLIT_FILE, split.to_csv(index=False, lineterminator="\n"))
+        file, text = self.path / SPLIT_FILE, split.to_csv(index=False, lineterminator="\n")
+        with suppress(OSError):  # it may be open in a spreadsheet, and seldom changes
+            if file.read_bytes() == text.encode(errors="surrogateescape"):
+                return
+        _replace(file, text)
 
     def read(self) -> tuple[State, list[Chunk]] | None:
         """The latest state and the history's chunks; None if the run never saved a state."""

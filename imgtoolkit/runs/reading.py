@@ -7,6 +7,7 @@ __all__ = ['LOG_FILE', 'this_process', 'read_config', 'read_chunks', 'record_of'
 
 # %% ../../nbs/runs/reading.ipynb #9f5b981f
 import json
+import os
 import socket
 import time
 from contextlib import suppress
@@ -15,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from ..core.files import patiently
 from ..core.formats import CheckpointError, check_version
 from . import migration
 from .checkpoint import RUN_VERSION, State, read_checkpoint
@@ -52,7 +54,7 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     """The content of `config.json`; None if there is none, or it is damaged or another's."""
     file = folder / "config.json"
     try:
-        config = json.loads(file.read_bytes())
+        config = json.loads(patiently(file.read_bytes, None if os.access(folder, os.W_OK) else 0))
     except (OSError, ValueError, RecursionError):
         return None
     if not isinstance(config, dict) or config.get("format") != "imgtoolkit-run":
@@ -64,7 +66,7 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 def read_chunks(folder: Path) -> list[Chunk]:
     """The chunks of a folder's history."""
     chunks = []
-    with suppress(FileNotFoundError), (folder / LOG_FILE).open("rb") as file:
+    with suppress(FileNotFoundError), patiently(lambda: (folder / LOG_FILE).open("rb")) as file:
         for line in file:
             with suppress(ValueError):
                 chunks.append(json.loads(line))

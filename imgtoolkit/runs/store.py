@@ -9,7 +9,7 @@ __all__ = ['T', 'KEPT_BYTES', 'FEWEST_KEPT', 'MOST_KEPT', 'state_name', 'states_
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -95,7 +95,8 @@ class EarlierStates:
         for name in sizes.keys() - wanted.keys():
             self._held.pop(name, None)
             if folder := self.folder:
-                on_first_rank(folder.file(name).unlink)
+                with suppress(PermissionError):  # it is open somewhere, and goes next time
+                    on_first_rank(folder.file(name).unlink)
 
 # %% ../../nbs/runs/store.ipynb #ff126aa7
 class RunStore:

@@ -114,7 +114,7 @@ def synthetic_loader(
     )
     if device is not None:
         batch = tuple(part.to(resolve_device(device)) for part in batch)
-    elif torch.cuda.is_available():
+    elif resolve_device(None).type == "cuda":
         batch = tuple(part.pin_memory() for part in batch)
     return Chain(_Repeated(batch, steps))
 

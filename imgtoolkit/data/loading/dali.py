@@ -73,7 +73,9 @@ def _decoded(options: PipelineOptions, on_gpu: bool) -> tuple[Any, dict[str, Any
         }
     box = fn.cast(box, dtype=types.FLOAT)
     region = {"roi_start": box[:2], "roi_end": box[:2] + box[2:]}
-    return fn.decoders.image(files, device=decoder_device(), **hints), region
+    # By default, nvJPEG upsamples colour otherwise than the CPU that will serve the model.
+    images = fn.decoders.image(files, device=decoder_device(), jpeg_fancy_upsampling=True, **hints)
+    return images, region
 
 
 def _with_policy(images: Any, name: str, size: Any) -> Any:

@@ -20,7 +20,7 @@ from ..images.reading import as_value_range
 from .samplers import MultiScale, Size, as_height_width
 
 Interpolation = Literal["nearest", "linear", "triangular", "cubic", "lanczos"]
-ResizeMode = Literal["crop", "pad", "squash"]
+ResizeMode = Literal["crop", "pad", "squash", "squash_crop"]
 imagenet_stats = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 # %% ../../../nbs/data/loading/options.ipynb #d7b96bb1
@@ -40,7 +40,8 @@ class PipelineOptions:
     Args:
         size: Of the batches: a side, or (height, width).
         resize_mode: How an image gets the shape of `size`: "crop" it, "pad" it with black, or
-            "squash" it. The last two show it whole.
+            "squash" it. Those two show it whole. "squash_crop" squashes the centre, `crop_pct`
+            of each side, as some pretrained weights expect.
         resize_shorter: Validation resizes the shorter side to this, then crops the centre.
         crop_pct: Otherwise, the share of the side that this crop takes. By default 0.875.
         area: The range of the share of an image that a training crop shows. By default (0.35, 1),

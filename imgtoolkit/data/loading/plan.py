@@ -39,7 +39,8 @@ def centre_boxes(
 ) -> Array:
     """The view of "resize the shorter side, crop the centre"; `tight` takes all that fits."""
     if options.resize_mode != "crop":
-        return _placed(np.ones(shapes.shape), 0.5)
+        crops = options.resize_mode == "squash_crop" and not tight
+        return _placed(np.full(shapes.shape, (options.crop_pct or 0.875) if crops else 1.0), 0.5)
     largest = (shapes / size).min(axis=1, keepdims=True)
     if tight:
         scale = largest

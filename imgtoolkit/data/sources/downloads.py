@@ -20,7 +20,7 @@ from filelock import FileLock
 from PIL import Image
 
 from ...core.arguments import check_choice
-from ...core.files import cache_dir
+from ...core.files import cache_dir, hold
 from ...core.notebook import progress_bar
 from .folders import list_folder
 from .listing import Listing
@@ -30,7 +30,7 @@ def _ensure_folder(folder: Path, build: Callable[[Path], Path]) -> Path:
     """`folder`; if it is missing, `build(scratch)` makes its content and returns where."""
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
+        with hold(FileLock(folder.with_name(f".{folder.name}.lock"))):
             if not folder.is_dir():
                 with tempfile.TemporaryDirectory(prefix=".building-", dir=folder.parent) as scratch:
                     build(Path(scratch)).rename(folder)
