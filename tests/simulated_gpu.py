@@ -232,6 +232,7 @@ def simulated_gpu(capability=(7, 5), device="cuda:0"):
         "is_bf16_supported": lambda *_, **__: True,
         "is_current_stream_capturing": lambda: False,
         "_lazy_init": lambda: None,
+        "is_initialized": lambda: True,
         "current_device": lambda: counts.current.index,
         "device_count": lambda: 2,
         "default_generators": counts.generators,
@@ -245,9 +246,12 @@ def simulated_gpu(capability=(7, 5), device="cuda:0"):
     with ExitStack() as stack:
         if counts.device.type == "cuda":
             stack.enter_context(patch.multiple(torch.cuda, **cuda))
+            imported = ("_lazy_init", "is_initialized", "current_device", "device_count")
+            stack.enter_context(patch.multiple(torch.cuda.random, **{n: cuda[n] for n in imported}))
         else:
             mps = {"_default_mps_generator": counts.generator, "synchronize": wait}
             stack.enter_context(patch.multiple(torch.mps, **mps))
+            stack.enter_context(patch.object(torch._C, "_has_mps", True))
             stack.enter_context(patch.object(torch.backends.mps, "is_available", lambda: True))
         stack.enter_context(
             patch.object(torch.accelerator, "current_accelerator", Mock(return_value=None))

@@ -1,14 +1,11 @@
 """Every public job, on a simulated GPU that is not the first, and on a simulated Apple GPU."""
 
 import pytest
-import torch
-import transformers
-from helpers import same_weights, tiny_cnn
+from helpers import tiny_cnn
 from model_helpers import loopback_hub, tiny_dinov2
 from simulated_gpu import simulated_gpu
 
 import imgtoolkit as itk
-from imgtoolkit.core import distributed
 
 DEVICES = ["cuda:1", "mps"]
 
@@ -44,10 +41,11 @@ def test_every_job_runs_on_its_own_device_and_asks_the_hub_nothing(
         assert (found.frame["predicted"] == found.frame["label"]).mean() > 0.8
         for judged in (itk.audit(learn, progress=False), itk.audit(learn.data, model=weights)):
             assert "label" not in set(judged.frame["issue"])
-        assert len(learn.explain(found.paths[:2])) == 2
-        learn.check()
-        learn.lr_find(steps=10)
-        itk.compare({"a": tiny_cnn, "b": tiny_cnn}, 1, data=learn.data, seeds=1, **quiet)
+        assert itk.explain(learn, found.paths[:2]).maps.shape[0] == 2
+        assert learn.check().frame is not None
+        assert len(learn.lr_find(steps=10, trials=False).frame) > 5
+        variants = {"a": lambda: itk.Learner(tiny_cnn(), learn.data, **quiet)}
+        assert len(itk.compare(variants, 1, 0.01, seeds=2).frame) == 2
         for name in ("model.safetensors", "model.onnx"):
             shipped = itk.load_classifier(learn.export(tmp_path / name), device=device)
             assert [*shipped.predict(found.paths)["label"]] == [*found.frame["predicted"]]

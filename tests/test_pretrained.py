@@ -100,8 +100,10 @@ def test_a_folders_code_is_never_run_and_missing_weights_are_named(tmp_path):
     config = json.loads((file := tmp_path / "config.json").read_text())
     config["auto_map"] = {"AutoConfig": "own.C", "AutoModelForImageClassification": "own.M"}
     file.write_text(json.dumps(config | {"num_hidden_layers": 3}))
-    with pytest.warns(UserWarning, match="random values"):
+    with pytest.raises(ValueError, match=r"layers\.2.*would stay random.*freeze=False"):
         itk.pretrained_model(tmp_path, 2)
+    with pytest.warns(UserWarning, match="start untrained"):
+        itk.pretrained_model(tmp_path, 2, freeze=False)
     file.write_text(json.dumps(config | {"model_type": "own"}))
     with pytest.raises(ValueError, match="never run"):
         itk.pretrained_model(tmp_path, 2)

@@ -20,14 +20,6 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 # %% ../../nbs/core/state.ipynb #3129e762
-def _gpu_generators() -> dict[str, torch.Generator]:
-    """By device. CUDA has none until it is first used."""
-    found = {f"cuda:{i}": own for i, own in enumerate(torch.cuda.default_generators)}
-    if torch.backends.mps.is_available():
-        found["mps"] = torch.mps._get_default_mps_generator()  # noqa: SLF001
-    return found
-
-
 def get_rng_state() -> dict[str, Any]:
     """The state of the global generators of Python, NumPy, torch and each GPU."""
     numpy_state: Any = np.random.get_state()
@@ -36,8 +28,8 @@ def get_rng_state() -> dict[str, Any]:
         "python": random.getstate(),
         "numpy": (name, keys.tolist(), *rest),
         "torch": torch.get_rng_state(),
-        "cuda": None,  # earlier releases kept the current GPU's here
-        **{device: own.get_state() for device, own in _gpu_generators().items()},
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None,
+        "mps": torch.mps.get_rng_state() if torch.backends.mps.is_available() else None,
     }
 
 
@@ -46,11 +38,12 @@ def set_rng_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_available():
+    if isinstance(state["cuda"], list):
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    elif state["cuda"] is not None and torch.cuda.is_available():  # a checkpoint with only one
         torch.cuda.set_rng_state(state["cuda"])
-    for device, generator in _gpu_generators().items():
-        if device in state:
-            generator.set_state(state[device])
+    if state.get("mps") is not None and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])
 
 # %% ../../nbs/core/state.ipynb #5861684b
 def seed_everything(*entropy: int) -> None:
@@ -58,8 +51,11 @@ def seed_everything(*entropy: int) -> None:
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)
-    for generator in (torch.default_generator, *_gpu_generators().values()):
-        generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
 
 
 @contextmanager

@@ -6,6 +6,7 @@
 __all__ = ['ImageData']
 
 # %% ../../nbs/data/image_data.ipynb #c6071f2a
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -345,6 +346,17 @@ class ImageData:
     def stats(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and standard deviation that batches are normalised by, on a 0–1 scale."""
         return tuple(map(float, self.options.mean)), tuple(map(float, self.options.std))
+
+    def _normalised_by(self, mean: tuple[float, ...], std: tuple[float, ...]) -> Self:
+        """A twin with the same images and split."""
+        twin = copy.copy(self)
+        vars(twin).pop("_test", None)
+        twin.options = options = replace(self.options, mean=mean, std=std)
+        twin.train, twin.valid = (replace(own, options=options) for own in (self.train, self.valid))
+        twin.origin = copy.deepcopy(self.origin)
+        if twin.origin:
+            twin.origin["arguments"] |= {"mean": [*mean], "std": [*std]}
+        return twin
 
     @property
     def skipped(self) -> pd.DataFrame:

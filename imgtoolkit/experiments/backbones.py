@@ -68,7 +68,8 @@ class Backbone:
         except PreprocessingError:
             if not {"mean", "std"} <= {*chosen}:
                 raise
-        if "resize_shorter" in chosen:  # which asks for a crop
+        is_whole = options.get("resize_mode") == "squash"
+        if "resize_shorter" in chosen or ("crop_pct" in chosen and is_whole):  # a crop is asked for
             options.pop("resize_mode", None)
         if self.name == DEFAULT_MODEL:
             options["size"] = _DEFAULT_SIDE
@@ -76,8 +77,8 @@ class Backbone:
             options |= {"crop_pct": 1.0, "area": (0.85, 1.0)}
         return options
 
-    def check_suits(self, data: ImageData) -> None:
-        """Refuse a wrong normalisation that nobody chose, and warn of doubtful choices."""
+    def suited(self, data: ImageData) -> ImageData:
+        """`data`, or its twin with these weights' normalisation in place of the default one."""
         is_default = data.stats == imagenet_stats
         try:
             wanted = self.options()
@@ -87,15 +88,16 @@ class Backbone:
                     f"The normalisation of {self.name} is not known, and this data has ImageNet's. "
                     "If the weights expect another, open the data with its mean and std."
                 )
-            return
+            return data
         mean, std, size = tuple(wanted["mean"]), tuple(wanted["std"]), wanted["size"]
-        if not np.allclose(data.stats, (mean, std), atol=0.02):
-            said = f"{self.name} expects another normalisation. Open the data with {mean=}, {std=}"
-            if is_default:
-                raise ValueError(f"{said}, or pass its folder in place of the ImageData.")
-            warn(f"{said}.")
         if 2 * min(as_height_width(data.options.size)) < min(as_height_width(size)):
             warn(f"{self.name} does far better on larger images. Open the data with {size=}.")
+        if np.allclose(data.stats, (mean, std), atol=0.02):
+            return data
+        if is_default:
+            return data._normalised_by(mean, std)  # noqa: SLF001
+        warn(f"{self.name} expects another normalisation. Open the data with {mean=}, {std=}.")
+        return data
 
     def build(self, classes: list[str], size: Size, usual_side: float | None = None) -> nn.Module:
         """The network, frozen but for a head for `classes`."""

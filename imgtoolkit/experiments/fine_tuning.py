@@ -106,7 +106,8 @@ def fine_tune(
     """A trained, calibrated Learner from pretrained weights. Each class counts the same.
 
     Args:
-        folder_or_data: Class folders, or an `ImageData`, which is used as it is.
+        folder_or_data: Class folders, or an `ImageData`. That is used as it is, except that
+            ImageNet's `mean` and `std` give way to the model's.
         model: A timm name, a Hugging Face id, a folder with either kind of model, or one of our
             exports. The default has the Apache 2.0 licence, and downloads 88 MB once.
         seed: Decides the folds, the batches and the augmentation. The split is the data's own.
@@ -132,10 +133,13 @@ def fine_tune(
     backbone = Backbone(model)
     if not isinstance(folder_or_data, ImageData):
         data = _open_data(folder_or_data, backbone, {"device": device, **(data_options or {})})
+        notes = data.notes
     elif data_options:
         raise ValueError("data_options are for a folder. Give them to the ImageData instead.")
     else:
-        backbone.check_suits(data := folder_or_data)
+        data = backbone.suited(folder_or_data)
+        said = f"learn.data has the mean and std that {model} expects: {data.stats}."
+        notes = [] if data is folder_or_data else [said]
     with preserve_rng():
         seed_everything(seed)
         network = backbone.build(data.classes, data.options.size, median_side(data))
@@ -157,7 +161,7 @@ def fine_tune(
         if progress and world().rank == 0:
             print(text, flush=True)
 
-    for note in data.notes if data is not folder_or_data else ():
+    for note in notes:
         say(note)
     try:
         learn.fit_head(resume="strict" if run_dir else False)

@@ -13,8 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..core.files import NO_LOCKS
+
 # %% ../../nbs/models/hub.ipynb #b0d1fd22
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOLCK, errno.ENOTSUP)
+_DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS}
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -25,7 +27,7 @@ def _chain(error: BaseException) -> list[Any]:
 def _cause_and_remedy(repository: str, errors: list[Any]) -> str:
     kinds = {kind.__name__ for error in errors for kind in type(error).__mro__}
     answer = next((error.response for error in errors if hasattr(error, "response")), None)
-    status = answer.status_code if answer else 0
+    status, codes = answer.status_code if answer else 0, {getattr(e, "errno", 0) for e in errors}
     elsewhere = (
         f"run `hf download {repository} --local-dir weights` on a machine that can, copy that "
         "folder here, and pass its path as the model."
@@ -36,40 +38,43 @@ def _cause_and_remedy(repository: str, errors: list[Any]) -> str:
         return f"the Hub has no such model. Check the name. If it is private, {_LOG_IN}."
     if status in (401, 403):
         return f"access was refused. If your token is out of date, {_LOG_IN}. Or {elsewhere}"
-    if status == 429:
+    if status in (402, 429):
         wait = answer.headers.get("Retry-After", "") if answer else ""
-        when = f"{wait} seconds" if wait.isdigit() else "a few minutes"
+        when = f"{wait} seconds" if wait.isdigit() else "a while"
         return f"the Hub's rate limit was reached. Wait {when}. For a higher limit, {_LOG_IN}."
     if status >= 500:
         return "the Hub has a fault of its own. Try again later."
-    if any(getattr(error, "errno", None) in _DISK_ERRORS for error in errors):
-        return "it cannot be saved. Make room, or set HF_HOME to a folder on another disk."
+    if codes & NO_LOCKS:
+        return "the disk of its cache has no file locks. Set HF_HOME to a folder on another."
+    if codes & _DISK_ERRORS:
+        return "it cannot be saved. Set HF_HOME to a folder that is writable and has room."
     if "OfflineModeIsEnabled" in kinds:
         return f"HF_HUB_OFFLINE forbids it. Unset that, or {elsewhere}"
     if kinds & {"ConnectError", "ConnectTimeout", "ProxyError", "FileMetadataError"}:
         return f"the Hub cannot be reached. Check the connection and any proxy, or {elsewhere}"
-    if "TimeoutException" in kinds:
+    if kinds & {"TimeoutException", "TimeoutError"}:
         return (
             "the server stopped answering, and it timed out. Try again; on a slow line, first set "
             f"HF_HUB_ETAG_TIMEOUT and HF_HUB_DOWNLOAD_TIMEOUT to more seconds. Or {elsewhere}"
         )
-    if "TransportError" in kinds or "Consistency check" in str(errors[-1]):
+    if kinds & {"TransportError", "ConnectionError"} or "Consistency check" in str(errors[-1]):
         return f"the download broke off, and is incomplete. Try again, or {elsewhere}"
     return f"try again, or {elsewhere}"
 
 
 @contextmanager
-def downloading(repository: str) -> Iterator[None]:
+def downloading(repository: str, *others: type[Exception]) -> Iterator[None]:
     """Turn a failed download from `repository` into an `OSError` with its cause and remedy."""
     from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
 
     try:
         yield
-    except (OSError, HTTPError) as error:
+    except (OSError, HTTPError, *others) as error:
         errors = _chain(error)
         said = next((own for own in errors if hasattr(own, "response")), errors[-1])
         raise OSError(
-            f"{repository} could not be downloaded: {_cause_and_remedy(repository, errors)}\n"
+            f"{repository} is no folder here, and could not be downloaded: "
+            f"{_cause_and_remedy(repository, errors)}\n"
             f"{type(said).__name__}: {' '.join(str(said).split())}"
         ) from error
 
@@ -92,7 +97,7 @@ def fetch(name: str, file: str) -> Path | None:
 
     if (cached := hub.try_to_load_from_cache(name, file)) is not None:
         return Path(cached) if isinstance(cached, str) else None
-    with downloading(name):
+    with downloading(name, RuntimeError):  # which the client for large files raises
         try:
             url = hub.hf_hub_url(name, file)
             hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)

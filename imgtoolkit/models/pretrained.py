@@ -95,7 +95,8 @@ def pretrained_options(name: StrPath) -> dict[str, Any]:
     """The `size`, `crop_pct`, `mean`, `std` and `interpolation` that pretrained weights expect.
 
     Weights whose images are squashed also get a `resize_mode`. It is an error if the weights do
-    not say how their images are prepared, or if a loader cannot do the same.
+    not say how their images are prepared, or if a loader cannot do the same. Batches are always
+    RGB: `pretrained_model` turns them round for weights that take BGR, such as MobileViT's.
 
     Args:
         name: As for `pretrained_model`. No weights are downloaded.
@@ -111,8 +112,8 @@ def pretrained_options(name: StrPath) -> dict[str, Any]:
         return transformers_options(source.name, source.config)
     except PreprocessingError as error:
         raise PreprocessingError(
-            f"The preprocessing of {name} cannot be repeated: {error}. Choose it yourself: give "
-            "size, mean and std to ImageData, or to fine_tune in data_options."
+            f"The preprocessing of {name} cannot be repeated: {error}. Choose other weights, or "
+            "give size, mean and std yourself: to ImageData, or to fine_tune in data_options."
         ) from error
     except ValueError as error:
         raise ValueError(f"{name} cannot be used: {str(error).rstrip('.')}.") from error

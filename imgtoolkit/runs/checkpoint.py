@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.serialization import get_unsafe_globals_in_checkpoint
 
-from ..core.files import atomic_write, patiently
+from ..core.files import atomic_write, open_to_read, patiently
 from ..core.formats import CheckpointError, check_version
 
 # %% ../../nbs/runs/checkpoint.ipynb #47e62d56
@@ -65,7 +65,7 @@ def read_checkpoint(
     if not path.is_file():
         raise CheckpointError(f"There is no checkpoint {path}. {remedy}")
     try:
-        with patiently(lambda: zipfile.ZipFile(path)) as archive:
+        with open_to_read(path) as file, zipfile.ZipFile(file) as archive:
             if tensors and (broken := archive.testzip()):
                 raise ValueError(f"wrong checksum for {broken}")
         place = "cpu" if tensors else "meta"

@@ -20,11 +20,12 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import Timeout
 
 from imgtoolkit.core.files import (
     StrPath,
     atomic_write,
+    file_lock,
     hold,
     patiently,
     remove_partial_files,
@@ -103,7 +104,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self._known: object = object()  # the token that this Learner wrote or adopted
         self._last_read: object = None
-        self._lock: BaseFileLock = FileLock(self.path / ".imgtoolkit.lock", thread_local=False)
+        self._lock = file_lock(self.path / ".imgtoolkit.lock")
         self._has_marked = False  # whether config.json was written since the folder was claimed
         self._held_open = set[str]()
         self._log, self._steps = (GrowingFile(self.path / n) for n in (LOG_FILE, "steps.csv"))

@@ -7,7 +7,6 @@ __all__ = ['LOG_FILE', 'this_process', 'read_config', 'read_chunks', 'record_of'
 
 # %% ../../nbs/runs/reading.ipynb #9f5b981f
 import json
-import os
 import socket
 import time
 from contextlib import suppress
@@ -16,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from ..core.files import patiently
+from ..core.files import open_to_read
 from ..core.formats import CheckpointError, check_version
 from . import migration
 from .checkpoint import RUN_VERSION, State, read_checkpoint
@@ -54,7 +53,8 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     """The content of `config.json`; None if there is none, or it is damaged or another's."""
     file = folder / "config.json"
     try:
-        config = json.loads(patiently(file.read_bytes, None if os.access(folder, os.W_OK) else 0))
+        with open_to_read(file) as stream:
+            config = json.load(stream)
     except (OSError, ValueError, RecursionError):
         return None
     if not isinstance(config, dict) or config.get("format") != "imgtoolkit-run":
@@ -66,7 +66,7 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 def read_chunks(folder: Path) -> list[Chunk]:
     """The chunks of a folder's history."""
     chunks = []
-    with suppress(FileNotFoundError), patiently(lambda: (folder / LOG_FILE).open("rb")) as file:
+    with suppress(FileNotFoundError), open_to_read(folder / LOG_FILE) as file:
         for line in file:
             with suppress(ValueError):
                 chunks.append(json.loads(line))

@@ -11,16 +11,16 @@ import tarfile
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from urllib.request import urlretrieve
 
 import numpy as np
-from filelock import FileLock
 from PIL import Image
 
 from ...core.arguments import check_choice
-from ...core.files import cache_dir, hold
+from ...core.files import cache_dir, file_lock, hold, patiently
 from ...core.notebook import progress_bar
 from .folders import list_folder
 from .listing import Listing
@@ -30,10 +30,10 @@ def _ensure_folder(folder: Path, build: Callable[[Path], Path]) -> Path:
     """`folder`; if it is missing, `build(scratch)` makes its content and returns where."""
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with hold(FileLock(folder.with_name(f".{folder.name}.lock"))):
+        with hold(file_lock(folder.with_name(f".{folder.name}.lock"))):
             if not folder.is_dir():
                 with tempfile.TemporaryDirectory(prefix=".building-", dir=folder.parent) as scratch:
-                    build(Path(scratch)).rename(folder)
+                    patiently(partial(build(Path(scratch)).rename, folder))
     return folder
 
 # %% ../../../nbs/data/sources/downloads.ipynb #1dd26eba
