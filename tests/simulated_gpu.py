@@ -237,7 +237,7 @@ def simulated_gpu(capability=(7, 5), device="cuda:0"):
         "device_count": lambda: 2,
         "default_generators": counts.generators,
         "set_device": counts.set_device,
-        "get_device_capability": lambda *_: capability,
+        "get_device_capability": lambda *_, **__: capability,
         "current_stream": current_stream,
         "set_stream": lambda stream: counts.set_device(stream.device),
         "synchronize": wait,

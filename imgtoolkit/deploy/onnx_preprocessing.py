@@ -45,30 +45,45 @@ def _shape(op: Nodes, image: str) -> str:
     return op.Cast(op.Shape(image, start=1), to=_DOUBLE)
 
 
-def _lanczos_weights(op: Nodes, old: str, new: str) -> str:
-    """A new × old matrix."""
+_REACH, _BLOCK = {"cubic": 2.0, "lanczos": 3.0}, 8
+
+
+def _filter(op: Nodes, gap: str, interpolation: str) -> str:
+    """The weight of a pixel that lies `gap` away, up to a factor."""
+    x = op.Clip(gap, 1e-6, _REACH.get(interpolation, 1.0))
+    if interpolation == "cubic":
+        near = op.Add(op.Mul(op.Sub(op.Mul(x, 3.0), 5.0), op.Mul(x, x)), 2.0)
+        far = op.Mul(op.Sub(1.0, x), op.Pow(op.Sub(2.0, x), 2.0))
+        return op.Cast(op.Where(op.Less(x, 1.0), near, far), to=_FLOAT)
+    if interpolation == "lanczos":
+        angle = op.Cast(op.Mul(x, np.pi), to=_FLOAT)
+        lobes = op.Mul(op.Sin(angle), op.Sin(op.Div(angle, np.float32(3))))
+        return op.Div(lobes, op.Mul(angle, angle))
+    return op.Cast(op.Sub(1.0, x), to=_FLOAT)
+
+
+def _with_rows(op: Nodes, image: str, new: str, interpolation: str) -> str:
+    """A `uint8` 3×H×W image at a `new` height."""
+    old = op.Gather(_shape(op, image), 0)
     step = op.Div(old, new)
-    sources, targets = (op.Add(op.Range(0.0, n, 1.0), 0.5) for n in (old, new))
-    gap = op.Div(op.Sub(op.Unsqueeze(op.Mul(targets, step), [1]), sources), op.Max(step, 1.0))
-    angle = op.Cast(op.Mul(op.Clip(op.Abs(gap), 1e-6, 3.0), np.pi), to=_FLOAT)
-    lobes = op.Mul(op.Sin(angle), op.Sin(op.Div(angle, np.float32(3))))
-    weights = op.Div(lobes, op.Mul(angle, angle))
-    return op.Div(weights, op.ReduceSum(weights, [1]))
-
-
-def _levels(op: Nodes, values: str) -> str:
-    return op.Clip(op.Round(values), np.float32(0), np.float32(255))
+    spread = op.Max(step, 1.0)
+    reach = op.Mul(spread, _REACH.get(interpolation, 1.0))
+    firsts = op.Unsqueeze(op.Range(0.0, new, float(_BLOCK)), [1, 2])
+    targets = op.Min(op.Add(firsts, np.arange(_BLOCK)[:, None] + 0.5), new)  # blocks × rows × 1
+    span = op.Add(op.Mul(step, float(_BLOCK)), op.Add(op.Mul(reach, 2.0), 1.0))
+    rows = op.Add(op.Floor(op.Sub(op.Mul(firsts, step), reach)), op.Range(0.0, op.Ceil(span), 1.0))
+    inside = op.Min(op.Max(rows, 0.0), op.Sub(old, 1.0))  # blocks × 1 × span
+    gap = op.Div(op.Abs(op.Sub(op.Mul(targets, step), op.Add(rows, 0.5))), spread)
+    weights = op.Mul(_filter(op, gap, interpolation), op.Cast(op.Equal(rows, inside), to=_FLOAT))
+    near = op.Gather(image, op.Cast(op.Squeeze(inside, [1]), to=_INT64), axis=1)
+    blocks = op.MatMul(op.Div(weights, op.ReduceSum(weights, [2])), op.Cast(near, to=_FLOAT))
+    levels = op.Cast(op.Clip(op.Round(blocks), np.float32(0), np.float32(255)), to=_UINT8)
+    joined = op.Reshape(levels, op.Concat([3, -1], op.Shape(image, start=2), axis=0))
+    return op.Slice(joined, [0], op.Unsqueeze(op.Cast(new, to=_INT64), [0]), [1])
 
 
 def _resized(op: Nodes, image: str, size: Any, interpolation: str) -> str:
     """A `uint8` 3×H×W image at another size."""
-    if interpolation == "lanczos":
-        old = _shape(op, image)
-        rows, columns = (
-            _lanczos_weights(op, op.Gather(old, i), op.Gather(size, i)) for i in (0, 1)
-        )
-        wide = _levels(op, op.MatMul(op.Cast(image, to=_FLOAT), op.Transpose(columns)))
-        return op.Cast(_levels(op, op.MatMul(rows, wide)), to=_UINT8)
     if interpolation == "nearest":
         for axis in (0, 1):
             side = op.Gather(_shape(op, image), axis)
@@ -76,10 +91,10 @@ def _resized(op: Nodes, image: str, size: Any, interpolation: str) -> str:
             picked = op.Cast(op.Range(op.Div(step, 2.0), side, step), to=_INT64)
             image = op.Gather(image, picked, axis=axis + 1)
         return image
-    mode = "cubic" if interpolation == "cubic" else "linear"
-    how = {"mode": mode, "antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
-    sizes = op.Concat([1, 3], op.Cast(size, to=_INT64), axis=0)
-    return op.Squeeze(op.Resize(op.Unsqueeze(image, [0]), "", "", sizes, **how), [0])
+    for axis in (1, 0):  # in Pillow's order
+        turned = op.Transpose(image, perm=[0, 2, 1])
+        image = _with_rows(op, turned, op.Gather(size, axis), interpolation)
+    return image
 
 # %% ../../nbs/deploy/onnx_preprocessing.ipynb #28177db0
 def _cropped_share(op: Nodes, original: str, size: list[float], options: PipelineOptions) -> str:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ..core.arguments import check_number
+from ..core.state import hold_off_hub_kernels
 from . import edit
 from .capture.convert import capture, required_call
 from .capture.trace import Untraceable
@@ -191,6 +192,7 @@ class Opaque(Network):
         if isinstance(model, torch.jit.ScriptModule):
             model = nn.Sequential(OrderedDict(scripted=model))
         whole = shallow_copy(model)
+        hold_off_hub_kernels(whole)  # `modules()` does not list it, so no Engine would find it
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
         vars(self).update(
             {key: vars(whole)[key] for key in shared}, _whole=whole, _kind=kind_of(model)
