@@ -76,6 +76,14 @@ def test_a_model_that_was_downloaded_loads_without_the_hub(hub):
         itk.pretrained_model("owner/other", 2)
 
 
+def test_a_mirror_need_not_say_why_a_file_is_not_found(hub):
+    hub.faulty_file, hub.fault = "config.json", refusal(404)
+    with pytest.raises(OSError, match="no such model"):
+        itk.pretrained_options(NAME)
+    hub.faulty_file = "processor_config.json"
+    assert itk.pretrained_options(NAME) == itk.pretrained_options(hub.folder)
+
+
 def test_a_cache_without_locks_is_not_called_full(hub, monkeypatch):
     monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(errno.ENOLCK, "No locks")))
     with pytest.raises(OSError, match=r"no file locks. Set HF_HOME"):

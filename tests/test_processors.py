@@ -78,22 +78,14 @@ def test_our_pixels_are_the_processors(kind, pictures, tmp_path):
 
 
 @pytest.mark.parametrize(("mode", "share"), [("center", 0.9), ("squash", 1.0), ("squash", 0.875)])
-def test_our_pixels_are_timms_also_in_an_onnx_export(mode, share, pictures, tmp_path):
-    import onnxruntime
-
+def test_our_pixels_are_timms(mode, share, pictures, tmp_path):
     model = timm.create_model("test_resnet")
     model.pretrained_cfg |= {"crop_mode": mode, "crop_pct": share}
     timm.models.save_for_hf(model, tmp_path, safe_serialization=True)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     x, images = ours(pictures, options := itk.pretrained_options(tmp_path))
     assert levels_apart(x, torch.stack([*map(transform, images)]), options) < 2
-    if share == 0.875:
-        data = itk.ImageData.from_folder(pictures, **options)
-        corners = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d((3, 1)), torch.nn.Flatten())
-        learn = itk.Learner(corners.append(torch.nn.Linear(9, 3)), data, **QUIET)
-        session = onnxruntime.InferenceSession(learn.export(tmp_path / "model.onnx"))
-        served = [session.run(None, {"image": np.asarray(image)})[0] for image in images]
-        np.testing.assert_allclose(served, learn.predict().probabilities, atol=2e-3)
+    assert options.get("resize_mode", "center").startswith(mode)
 
 
 def test_mobilevit_gets_bgr_also_after_an_export(pictures, tmp_path):

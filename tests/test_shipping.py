@@ -265,6 +265,7 @@ def test_other_kinds_of_file_are_told_apart(tmp_path):
         {"size": (24, 40), "resize_shorter": 44, "mean": (0, 0.5, 1), "std": (1, 0.5, 0.2)},
         {"size": (24, 40), "resize_mode": "pad", "layout": "HWC", "pad_channels": True},
         {"resize_mode": "squash", "interpolation": "lanczos"},
+        {"resize_mode": "squash_crop", "crop_pct": 0.8},
         {"pad_crop": 2, "interpolation": "nearest", "cache": False},
     ],
 )

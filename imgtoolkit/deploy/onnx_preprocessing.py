@@ -42,7 +42,7 @@ _FLOAT, _UINT8, _INT64, _DOUBLE = 1, 2, 7, 11  # onnx.TensorProto's numbers
 
 # %% ../../nbs/deploy/onnx_preprocessing.ipynb #432f90e8
 def _shape(op: Nodes, image: str) -> str:
-    return op.Cast(op.Shape(image, start=1), to=_DOUBLE)
+    return op.Cast(op.Shape(image, end=2), to=_DOUBLE)
 
 
 _REACH, _BLOCK = {"cubic": 2.0, "lanczos": 3.0}, 8
@@ -63,7 +63,7 @@ def _filter(op: Nodes, gap: str, interpolation: str) -> str:
 
 
 def _with_rows(op: Nodes, image: str, new: str, interpolation: str) -> str:
-    """A `uint8` 3×H×W image at a `new` height."""
+    """A `uint8` array at a `new` length of the first of its three axes."""
     old = op.Gather(_shape(op, image), 0)
     step = op.Div(old, new)
     spread = op.Max(step, 1.0)
@@ -75,25 +75,24 @@ def _with_rows(op: Nodes, image: str, new: str, interpolation: str) -> str:
     inside = op.Min(op.Max(rows, 0.0), op.Sub(old, 1.0))  # blocks × 1 × span
     gap = op.Div(op.Abs(op.Sub(op.Mul(targets, step), op.Add(rows, 0.5))), spread)
     weights = op.Mul(_filter(op, gap, interpolation), op.Cast(op.Equal(rows, inside), to=_FLOAT))
-    near = op.Gather(image, op.Cast(op.Squeeze(inside, [1]), to=_INT64), axis=1)
+    near = op.Gather(op.Flatten(image), op.Cast(op.Squeeze(inside, [1]), to=_INT64))
     blocks = op.MatMul(op.Div(weights, op.ReduceSum(weights, [2])), op.Cast(near, to=_FLOAT))
     levels = op.Cast(op.Clip(op.Round(blocks), np.float32(0), np.float32(255)), to=_UINT8)
-    joined = op.Reshape(levels, op.Concat([3, -1], op.Shape(image, start=2), axis=0))
-    return op.Slice(joined, [0], op.Unsqueeze(op.Cast(new, to=_INT64), [0]), [1])
+    joined = op.Reshape(levels, op.Concat([-1], op.Shape(image, start=1), axis=0))
+    return op.Slice(joined, [0], op.Unsqueeze(op.Cast(new, to=_INT64), [0]))
 
 
 def _resized(op: Nodes, image: str, size: Any, interpolation: str) -> str:
-    """A `uint8` 3×H×W image at another size."""
+    """A `uint8` H×W×3 image at another size."""
     if interpolation == "nearest":
         for axis in (0, 1):
             side = op.Gather(_shape(op, image), axis)
             step = op.Div(side, op.Gather(size, axis))
             picked = op.Cast(op.Range(op.Div(step, 2.0), side, step), to=_INT64)
-            image = op.Gather(image, picked, axis=axis + 1)
+            image = op.Gather(image, picked, axis=axis)
         return image
-    for axis in (1, 0):  # in Pillow's order
-        turned = op.Transpose(image, perm=[0, 2, 1])
-        image = _with_rows(op, turned, op.Gather(size, axis), interpolation)
+    for axis, turn in [(1, [1, 2, 0]), (0, [2, 0, 1])]:  # the width first, as in Pillow
+        image = _with_rows(op, op.Transpose(image, perm=turn), op.Gather(size, axis), interpolation)
     return image
 
 # %% ../../nbs/deploy/onnx_preprocessing.ipynb #28177db0
@@ -112,7 +111,7 @@ def _centre(op: Nodes, image: str, share: Any) -> str:
     corner = op.Round(op.Mul(op.Mul(op.Sub(1.0, share), 0.5), shape))
     corner = op.Min(op.Max(corner, 0.0), op.Sub(shape, extent))
     return op.Slice(
-        image, op.Cast(corner, to=_INT64), op.Cast(op.Add(corner, extent), to=_INT64), [1, 2]
+        image, op.Cast(corner, to=_INT64), op.Cast(op.Add(corner, extent), to=_INT64), [0, 1]
     )
 
 
@@ -122,7 +121,7 @@ def _padded(op: Nodes, image: str, size: list[float], interpolation: str) -> str
     room = op.Sub(size, inner)
     before = op.Floor(op.Div(room, 2.0))
     pads = op.Cast(op.Concat(before, op.Sub(room, before), axis=0), to=_INT64)
-    return op.Pad(_resized(op, image, inner, interpolation), pads, "", [1, 2])
+    return op.Pad(_resized(op, image, inner, interpolation), pads, "", [0, 1])
 
 
 def preprocessing_nodes(
@@ -130,8 +129,7 @@ def preprocessing_nodes(
 ) -> Nodes:
     """From `source`, `uint8` H×W×3, to `target`, a batch of one."""
     op, size = Nodes("preprocess/"), [float(side) for side in as_height_width(options.size)]
-    image = op.Transpose(source, perm=[2, 0, 1])
-    original = _shape(op, image)
+    image, original = source, _shape(op, source)
     if shrink_to:
         scale = op.Min(op.Div(float(shrink_to), op.ReduceMin(original)), 1.0)
         image = _resized(op, image, op.Round(op.Mul(original, scale)), "cubic")
@@ -143,14 +141,12 @@ def preprocessing_nodes(
         elif options.resize_mode == "squash_crop":
             image = _centre(op, image, float(options.crop_pct or 0.875))
         image = _resized(op, image, size, options.interpolation)
-    mean, std = (
-        255 * np.array(x, np.float32).reshape(3, 1, 1) for x in (options.mean, options.std)
-    )
+    mean, std = (255 * np.array(x, np.float32) for x in (options.mean, options.std))
     values = op.Div(op.Sub(op.Cast(image, to=_FLOAT), mean), std)
-    batch = op.Reshape(values, [1, 3, *as_height_width(options.size)])
+    batch = op.Reshape(values, [1, *as_height_width(options.size), 3])
     if options.pad_channels:
-        batch = op.Pad(batch, [0, 1], "", [1])
+        batch = op.Pad(batch, [0, 1], "", [3])
     op.Transpose(
-        batch, perm=[0, 1, 2, 3] if options.layout == "CHW" else [0, 2, 3, 1], output=target
+        batch, perm=[0, 3, 1, 2] if options.layout == "CHW" else [0, 1, 2, 3], output=target
     )
     return op

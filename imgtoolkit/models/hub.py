@@ -34,7 +34,7 @@ def _cause_and_remedy(repository: str, errors: list[Any]) -> str:
     )
     if "GatedRepoError" in kinds:
         return f"it is gated. Accept its terms on its page on the Hub, then {_LOG_IN}."
-    if "RepositoryNotFoundError" in kinds:
+    if "RepositoryNotFoundError" in kinds or status == 404:
         return f"the Hub has no such model. Check the name. If it is private, {_LOG_IN}."
     if status in (401, 403):
         return f"access was refused. If your token is out of date, {_LOG_IN}. Or {elsewhere}"
@@ -106,8 +106,13 @@ def fetch(name: str, file: str) -> Path | None:
                 raise
         try:
             return Path(hub.hf_hub_download(name, file))
-        except errors.RemoteEntryNotFoundError:
-            return None
+        except errors.EntryNotFoundError as error:
+            # A mirror's 404 does not say whether the file is missing, or the whole model.
+            cause = getattr(error.__cause__, "response", None)
+            lacks_file = cause and cause.status_code == 404 and file != "config.json"
+            if lacks_file or isinstance(error, errors.RemoteEntryNotFoundError):
+                return None
+            raise
 
 
 def fetch_again(name: str) -> str:
