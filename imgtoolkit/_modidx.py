@@ -3101,6 +3101,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                     'imgtoolkit/models/hugging_face.py'),
                                                 'imgtoolkit.models.hugging_face.TransformersClassifier._detailed_features': ( 'models/hugging_face.html#transformersclassifier._detailed_features',
                                                                                                                               'imgtoolkit/models/hugging_face.py'),
+                                                'imgtoolkit.models.hugging_face.TransformersClassifier.extra_repr': ( 'models/hugging_face.html#transformersclassifier.extra_repr',
+                                                                                                                      'imgtoolkit/models/hugging_face.py'),
                                                 'imgtoolkit.models.hugging_face.TransformersClassifier.features': ( 'models/hugging_face.html#transformersclassifier.features',
                                                                                                                     'imgtoolkit/models/hugging_face.py'),
                                                 'imgtoolkit.models.hugging_face.TransformersClassifier.forward': ( 'models/hugging_face.html#transformersclassifier.forward',

@@ -246,8 +246,8 @@ def simulated_gpu(capability=(7, 5), device="cuda:0"):
     with ExitStack() as stack:
         if counts.device.type == "cuda":
             stack.enter_context(patch.multiple(torch.cuda, **cuda))
-            imported = ("_lazy_init", "is_initialized", "current_device", "device_count")
-            stack.enter_context(patch.multiple(torch.cuda.random, **{n: cuda[n] for n in imported}))
+            imported = {name: cuda[name] for name in cuda.keys() & vars(torch.cuda.random)}
+            stack.enter_context(patch.multiple(torch.cuda.random, **imported))
         else:
             mps = {"_default_mps_generator": counts.generator, "synchronize": wait}
             stack.enter_context(patch.multiple(torch.mps, **mps))

@@ -290,6 +290,7 @@ def test_a_scheduler_that_starts_where_another_ended_is_refused():
     with pytest.raises(ValueError, match=r"near zero.*pass a function"):
         learn.fit(1, lr_scheduler.CosineAnnealingLR(learn.optimizer, 6))
     assert learn.fit(1, lambda opt: lr_scheduler.CosineAnnealingLR(opt, 6)).steps["lr"][6] == 1e-3
+    assert learn.fit(1, lambda opt: lr_scheduler.ConstantLR(opt, 1e-5, 6)).steps["lr"][12] < 1e-7
 
 
 def warm_cosine(warm, rest):

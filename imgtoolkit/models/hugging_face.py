@@ -40,7 +40,7 @@ class TransformersClassifier(nn.Module):
 
     def __init__(self, body: Any, c_out: int, width: int | None = None) -> None:
         super().__init__()
-        self.body = body
+        self.body, self.takes_bgr = body, bool(getattr(body.config, "takes_bgr", False))
         takes = inspect.signature(getattr(body, "vision_model", body).forward).parameters
         self._options = {name: True for name in ["interpolate_pos_encoding"] if name in takes}
         # DINOv2's mean patch from the fourth block from the end has detail that the last has lost.
@@ -61,9 +61,12 @@ class TransformersClassifier(nn.Module):
             self.read_layout()
         self.train()
 
+    def extra_repr(self) -> str:
+        return "takes_bgr=True" * self.takes_bgr  # so that caches and resumes tell it apart
+
     def features(self, x: Tensor) -> Tensor:
         """A row for each image."""
-        x = x.flip(1) if getattr(self.body.config, "takes_bgr", False) else x
+        x = x.flip(1) if self.takes_bgr else x
         if self._adds_detail:
             return self._detailed_features(x)
         outputs = self.body(pixel_values=x, return_dict=True, **self._options)

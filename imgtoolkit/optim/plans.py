@@ -126,7 +126,7 @@ def _plan_scheduler(
     kind = f"{name}, every {every},"
     summary, outline = (kind[:-1], ()) if table is None else _tabled(kind, table)
     base = max(float(group.get("initial_lr", 0)) for group in scheduler.optimizer.param_groups)
-    if table is not None and table[:, :, 0].max() < 1e-4 * base:
+    if code == "scheduler" and table is not None and table[:, :, 0].max() < 1e-4 * base:
         raise ValueError(
             f"{name} starts where an earlier scheduler ended, at a learning rate near zero. "
             f"To start from the base rates, pass a function: lambda optimizer: {name}(...)."
