@@ -105,7 +105,7 @@ def test_calls_that_an_edit_cannot_reach_are_named():
     network = Network({"0": nn.ReLU(), "1": opaque, "2": lambda x: x.relu()})
     with pytest.raises(ValueError, match="also called inside '1' and 1 more"):
         network.replace(nn.ReLU, nn.Mish)
-    assert isinstance(network.replace("relu", nn.Mish)["0"], nn.Mish)
+    assert isinstance(network.replace("ReLU", nn.Mish)["0"], nn.Mish)
     with pytest.raises(ValueError, match="'Custom' calls its function, but could not be captured"):
         to_network(opaque).replace(nn.ReLU, nn.Mish)
 

@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import platformdirs
 from filelock import AcquireReturnProxy, BaseFileLock, FileLock, SoftFileLock
@@ -71,7 +71,7 @@ def file_lock(path: Path) -> BaseFileLock:
     return FileLock(path, thread_local=False, fallback_to_soft=False)
 
 
-def hold(lock: BaseFileLock, timeout: float = -1) -> AcquireReturnProxy:
+def hold(lock: BaseFileLock, timeout: float = -1) -> "AcquireReturnProxy[Any]":
     """Acquire `lock`, or a stand-in for it. The result has it as `.lock`, and suits a `with`."""
     try:
         return lock.acquire(timeout)

@@ -62,7 +62,7 @@ def check_fine_tuning(device: str) -> Result:
         )
         found = learn.predict()
         shipped = load_classifier(learn.export(Path(scratch, "model.onnx")), device="cpu")
-        again = shipped.predict(found.paths)["label"]
+        again = shipped.predict(learn.data.valid.paths)["label"]
     accuracy = (found.frame["predicted"] == found.frame["label"]).mean()
     apart = (again != found.frame["predicted"]).mean()
     said = f"{accuracy:.0%} right in {learn.precision}; its ONNX export differs on {apart:.0%}"

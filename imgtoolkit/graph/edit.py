@@ -162,7 +162,7 @@ def _matches(network: Wired, which: Selector) -> list[Site]:
             f"The same function is also called inside {left[0]!r}"
             + f" and {len(left) - 1} more" * (len(left) > 1)
             + ", which could not be captured, so the edit would miss it. Replace that node whole "
-            "first. To edit only the others, select them by a name such as 'relu', not by a class."
+            "first. To edit only the others, give the class's name as text, such as 'ReLU'."
         )
     return sites
 

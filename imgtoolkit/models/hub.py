@@ -67,9 +67,10 @@ def downloading(repository: str, *others: type[Exception]) -> Iterator[None]:
     """Turn a failed download from `repository` into an `OSError` with its cause and remedy."""
     from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
 
+    failures: tuple[type[Exception], ...] = (OSError, HTTPError, *others)
     try:
         yield
-    except (OSError, HTTPError, *others) as error:
+    except failures as error:
         errors = _chain(error)
         said = next((own for own in errors if hasattr(own, "response")), errors[-1])
         raise OSError(
