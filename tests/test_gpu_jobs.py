@@ -53,6 +53,7 @@ def test_every_job_runs_on_its_own_device_and_asks_the_hub_nothing(
         assert untrained.lr_find(start=1e-4, steps=20, trials=False).suggestion
         variants = {"a": lambda: itk.Learner(tiny_cnn(), learn.data, **quiet)}
         assert len(itk.compare(variants, 1, 0.01, seeds=2).frame) == 2
+        assert itk.fast_recipe(photos, device=device).learn.data.device == gpu.device
         for name in ["model.safetensors", "model.onnx"][: 1 if device == "mps" else 2]:
             shipped = itk.load_classifier(learn.export(tmp_path / name), device=device)
             assert [*shipped.predict(found.paths)["label"]] == [*found.frame["predicted"]]

@@ -159,6 +159,7 @@ def fast_recipe(
     chosen = _choose_1(size) if version == 1 else _choose(size, is_long)
     options, lr = _CHOSEN | chosen.learner | learner_options, 0.02
     epochs = epochs or chosen.epochs
+    given.setdefault("device", learner_options.get("device"))
     data = ImageData.from_folder(folder, **{"size": size, **chosen.data, **given})
     with preserve_rng():
         seed_everything(seed)
