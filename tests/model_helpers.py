@@ -28,9 +28,9 @@ def tiny_transformer(kind, **settings):
     return auto.from_config(config)
 
 
-def tiny_dinov2(folder):
+def tiny_dinov2(folder, **settings):
     """A folder like the default model's."""
-    tiny_transformer("dinov2").save_pretrained(folder)
+    tiny_transformer("dinov2", **settings).save_pretrained(folder)
     transformers.BitImageProcessor(size={"shortest_edge": 36}, crop_size=32).save_pretrained(folder)
     return folder
 

@@ -193,7 +193,7 @@ def test_a_fit_that_does_not_learn_fails(monkeypatch):
 
 
 def test_fine_tuning_on_useless_features_fails(monkeypatch):
-    features = "imgtoolkit.models.hugging_face.TransformersClassifier._detailed_features"
+    features = "imgtoolkit.models.hugging_face.TransformersClassifier.features"
     monkeypatch.setattr(features, lambda model, x: x.new_ones(len(x), model.head.in_features))
     assert check_fine_tuning("cpu").status == "FAIL"
 

@@ -37,6 +37,7 @@ def test_every_job_runs_on_its_own_device_and_asks_the_hub_nothing(
     device, photos, weights, hub, tmp_path
 ):
     quiet = {"progress": False, "device": device}
+    exports = ["model.safetensors"] + ["model.onnx"] * (device != "mps")  # which is slow to record
     with simulated_gpu(device=device) as gpu:
         options = {"backend": opened(photos, device).train.backend}
         learn = itk.fine_tune(
@@ -54,11 +55,19 @@ def test_every_job_runs_on_its_own_device_and_asks_the_hub_nothing(
         variants = {"a": lambda: itk.Learner(tiny_cnn(), learn.data, **quiet)}
         assert len(itk.compare(variants, 1, 0.01, seeds=2).frame) == 2
         assert itk.fast_recipe(photos, device=device).learn.data.device == gpu.device
-        for name in ["model.safetensors", "model.onnx"][: 1 if device == "mps" else 2]:
+        for name in exports:
             shipped = itk.load_classifier(learn.export(tmp_path / name), device=device)
             assert [*shipped.predict(found.paths)["label"]] == [*found.frame["predicted"]]
     assert not hub.requests and gpu.operations.total() > 1000
     assert gpu.contexts == ({1} if device == "cuda:1" else set())
+
+
+def test_the_default_models_features_are_the_cpus(tmp_path):
+    model = itk.pretrained_model(tiny_dinov2(tmp_path, num_hidden_layers=8), 3).eval()
+    model.read_layout()
+    expected = model(x := torch.randn(2, 3, 32, 32))
+    with simulated_gpu():
+        torch.testing.assert_close(model.to("cuda")(x.to("cuda")).cpu(), expected)
 
 
 def test_a_users_own_transformers_model_asks_the_hub_nothing(photos, weights, hub, tmp_path):

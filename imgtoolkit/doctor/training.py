@@ -43,7 +43,7 @@ def _save_tiny_dinov2(folder: Path) -> None:
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "patch_size": 7, "image_size": 28}
     with preserve_rng(), quietly():
         torch.manual_seed(0)
-        Dinov2Model(Dinov2Config(num_hidden_layers=8, **sizes)).save_pretrained(folder)
+        Dinov2Model(Dinov2Config(num_hidden_layers=1, **sizes)).save_pretrained(folder)
         BitImageProcessor(size={"shortest_edge": 28}, crop_size=28).save_pretrained(folder)
 
 
