@@ -8,12 +8,12 @@ __all__ = ['Paths', 'Audited', 'label_findings', 'copy_findings', 'Audit', 'in_w
 # %% ../../nbs/analysis/audit.ipynb #12a93564
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 import torch
@@ -24,10 +24,10 @@ from .label_noise import chance_of_a_wrong_label
 from .probe import FOLDS, deal_folds, fit_probe
 from ..core.files import StrPath
 from ..data.corrections import Corrections, Decision
-from ..data.doubts import some
+from ..data.doubts import some, warn
 from ..data.image_data import ImageData
 from ..data.images.checks import CheckedImages
-from ..data.images.copies import find_copies
+from ..data.images.copies import SAME, find_copies
 from ..data.images.resizing import Pixels
 from ..data.loading.loader import ImageLoader
 from ..data.sources.listing import Labels
@@ -67,13 +67,15 @@ class Audited:
 
 
 def label_findings(
-    images: Audited, features: dict[str, Tensor], classes: Sequence[str], seed: int
+    images: Audited, features: dict[str, Tensor], data: ImageData, seed: int
 ) -> list[dict[str, Any]]:
     """Those of the splits that have `features`; the test set comes last."""
     loaders, x = [images.loaders[split] for split in features], torch.cat([*features.values()])
     labels = torch.cat([loader.targets(loader.indices) for loader in loaders])
     n = len(x) - len(features.get("test", ()))
-    probe = fit_probe(x[:n], labels[:n], len(classes), folds=deal_folds(labels[:n], seed))
+    classes, rows = data.classes, np.concatenate([data.train.indices, data.valid.indices])
+    folds = deal_folds(labels[:n], seed, data.frame["group"].to_numpy()[rows].tolist())
+    probe = fit_probe(x[:n], labels[:n], len(classes), folds=folds)
     logits = torch.cat([probe.held_out, F.linear(x[n:], probe.weight, probe.bias)])
     chances = chance_of_a_wrong_label(logits, labels)
     suggested: list[Any]
@@ -97,32 +99,32 @@ def label_findings(
     )
     return [images.finding(i, "label", float(chances[i]), suggested=suggested[i]) for i in flagged]
 
-# %% ../../nbs/analysis/audit.ipynb #e2750ed2
+# %% ../../nbs/analysis/audit.ipynb #5c4dc00b
 def copy_findings(images: Audited, doubted: Collection[str] = ()) -> list[dict[str, Any]]:
     """A row for each image that repeats an `other`, in its own split or another."""
-    loaders = list(images.loaders.values())
-    groups: nx.Graph[int] = nx.Graph()
+    loaders, sets = list(images.loaders.values()), defaultdict[int, list[int]](list)
     facts = np.concatenate([loader.store.images.facts[loader.indices] for loader in loaders])
-    checked, numbers = CheckedImages(images.paths, facts), np.arange(len(facts))
-    options = loaders[0].options
-    for bit in range(len(facts).bit_length()):
-        ours, theirs = (numbers[numbers >> bit & 1 == side] for side in (1, 0))
-        pairs = find_copies(
-            checked.take(ours), checked.take(theirs), options.colors, options.threads
+    checked, options = CheckedImages(images.paths, facts), loaders[0].options
+    for row, first in enumerate(find_copies(checked, options.colors, options.threads)[:, SAME]):
+        sets[first].append(row)
+
+    def rank(i: int) -> tuple[int, ...]:
+        file, split = Path(images.paths[i]), [*images.loaders].index(images.places[i][0])
+        pixels = int(facts["height"][i]) * int(facts["width"][i])
+        size, is_named_so = (
+            file.stat().st_size if file.exists() else 0,
+            re.search(r"(?i)copy|\(\d+\)", file.name),
         )
-        groups.add_edges_from(zip(ours[pairs[:, 0]], theirs[pairs[:, 1]], strict=True))
+        return not images.labels(i), str(file) in doubted, -pixels, -size, split, bool(is_named_so)
 
-    def rank(i: int) -> tuple[int, bool, bool, int]:
-        split, path = [*images.loaders].index(images.places[i][0]), images.paths[i]
-        return split, path in doubted, bool(re.search(r"(?i)copy|\(\d+\)", Path(path).name)), i
-
-    ranked = (sorted(group, key=rank) for group in nx.connected_components(groups))
-    originals = {i: group[0] for group in ranked for i in group}
-    return [
-        images.finding(i, "copy", 1.0, other=images.paths[first])
-        for i, first in sorted(originals.items())
-        if i != first
-    ]
+    found = {}
+    for best, *rest in (sorted(rows, key=rank) for rows in sets.values() if len(rows) > 1):
+        kept = {frozenset(images.labels(best)): best, frozenset(): best}
+        for i in rest:
+            other = kept.setdefault(frozenset(images.labels(i)), i)
+            issue, other = ("conflict", best) if other == i else ("copy", other)
+            found[i] = images.finding(i, issue, 1.0, other=images.paths[other])
+    return [found[i] for i in sorted(found)]
 
 # %% ../../nbs/analysis/audit.ipynb #bcbd50e7
 Paths = StrPath | Iterable[StrPath]
@@ -131,8 +133,9 @@ Paths = StrPath | Iterable[StrPath]
 class Audit:
     """The result of `audit`: `frame` has a row for each finding, the surest first.
 
-    Its columns are `path`, `split`, `issue` ("label" or "copy"), the `suggested` label, the `other`
-    image that a copy repeats, a `score` from 0.5 to 1, and the present `label`.
+    Its columns are `path`, `split`, `issue`, the `suggested` label, the `other` image that a copy
+    repeats, a `score` from 0.5 to 1, and the present `label`. The issue is "label", "copy", or
+    "conflict" for a copy that has another label than the image that it repeats.
 
     `keep`, `relabel`, `drop` and `undo` take one path or several, in full or below the root. They
     save at once to the corrections file, which applies when the data is next opened.
@@ -182,8 +185,19 @@ class Audit:
         self.corrections.record({path: Decision("keep", self._labels(path)) for path in full})
 
     def drop(self, paths: Paths) -> None:
-        """Record that these images are to be left out. Their files stay."""
-        self.corrections.record(dict.fromkeys(self._full(paths, self._index), Decision("drop", ())))
+        """Record that these images are to be left out. Their files stay.
+
+        Conflicts are dropped only one at a time, unless their label is in doubt too.
+        """
+        full, issues = self._full(paths, self._index), self.frame.groupby("issue")["path"].agg(set)
+        conflicts = issues.get("conflict", set()) - issues.get("label", set())
+        if len(full) > 1 and (spared := [path for path in full if path in conflicts]):
+            full = [path for path in full if path not in conflicts]
+            warn(
+                f"Not dropped, because each repeats an image with another label: {some(spared)}. "
+                "See which label is right, and then drop or relabel one image at a time."
+            )
+        self.corrections.record(dict.fromkeys(full, Decision("drop", ())))
 
     def relabel(self, paths: Paths, label: str | int | Sequence[str] | None = None) -> None:
         """Record a new label, or list of labels, for these images: by default, the suggested."""
@@ -236,10 +250,11 @@ class Audit:
         return ImageGrid([pixels for pixels, _ in found], [text for _, text in found])
 
     def __repr__(self) -> str:
-        labels, copies = ((self.frame["issue"] == issue).sum() for issue in ("label", "copy"))
+        labels, copies, conflicts = map([*self.frame["issue"]].count, ("label", "copy", "conflict"))
+        others = f", copies with another label {conflicts:,}" * bool(conflicts)
         return (
             f"<Audit of {len(self._index):,} images: "
-            f"likely wrong labels {labels:,}, copies {copies:,}>"
+            f"likely wrong labels {labels:,}, copies {copies:,}{others}>"
         )
 
     def _repr_html_(self) -> str:

@@ -112,6 +112,7 @@ def embed(
     All processes must call it, and share the work. If `after_batch` raises, or the call is
     interrupted, what it has so far is kept for the next.
     """
+    loader.store.refresh(loader.indices)
     cache = _Cache(on_first_rank(lambda: _key(engine, loader, folder)))
     known, digests = on_first_rank(cache.read), loader.store.images.facts["digest"]
     wanted: list[bytes] = digests[loader.indices].tolist()

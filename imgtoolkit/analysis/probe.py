@@ -6,6 +6,8 @@
 __all__ = ['FOLDS', 'deal_folds', 'Probe', 'fit_probe']
 
 # %% ../../nbs/analysis/probe.ipynb #b7543c08
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -85,12 +87,33 @@ FOLDS = 5
 _INVERSE_STRENGTHS = (1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 
 
-def deal_folds(targets: Tensor, seed: int) -> Tensor:
-    """Each sample's fold."""
+def deal_folds(targets: Tensor, seed: int, groups: Sequence[str] = ()) -> Tensor:
+    """Each sample's fold. Those that share a name in `groups` share a fold."""
     order = torch.randperm(len(targets), generator=torch.Generator().manual_seed(seed))
     kinds = targets.unique(dim=0, return_inverse=True)[1]
     folds = torch.empty_like(order)
     folds[order[kinds[order].argsort(stable=True)]] = torch.arange(len(order)) % FOLDS
+    return (
+        torch.tensor(_deal_groups(order.tolist(), kinds.tolist(), groups)) if any(groups) else folds
+    )
+
+
+def _deal_groups(order: list[int], kinds: list[int], groups: Sequence[str]) -> list[int]:
+    # A class that is all one group could not be learnt in the fold that holds it out.
+    spread = Counter(kind for kind, _ in {(kinds[row], groups[row] or row) for row in order})
+    members = defaultdict[object, list[int]](list)
+    for row in order:
+        members[groups[row] if groups[row] and spread[kinds[row]] > 1 else row].append(row)
+    folds, dealt = [0] * len(order), [Counter[int]() for _ in range(FOLDS)]
+    sizes = [0] * FOLDS
+    for rows in sorted(members.values(), key=len, reverse=True):
+        own = Counter(kinds[row] for row in rows)
+        loads = [sum(n * held[kind] for kind, n in own.items()) for held in dealt]
+        *_, fold = min(zip(loads, sizes, range(FOLDS), strict=True))
+        dealt[fold].update(own)
+        sizes[fold] += len(rows)
+        for row in rows:
+            folds[row] = fold
     return folds
 
 

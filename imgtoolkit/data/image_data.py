@@ -6,9 +6,10 @@
 __all__ = ['ImageData']
 
 # %% ../../nbs/data/image_data.ipynb #c6071f2a
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import numpy as np
@@ -18,30 +19,34 @@ import torch
 from ..core.arguments import check_choice, check_number
 from ..core.distributed import resolve_device, world
 from ..core.files import StrPath
-from .corrections import Corrections, changes_digest, corrected
+from .corrections import Corrections, as_corrected, changes_digest, corrected
 from .doubts import Remarks, warn
-from .images.copies import find_copies
-from .images.ranges import range_doubts, settle_value_range
+from imgtoolkit.data.images.ranges import (
+    out_of_range,
+    settle_value_range,
+    values_seen,
+    widest_range,
+)
 from .images.store import ImageStore
+from .leaks import Leaks, leaks_between, leaks_in
 from .loading.loader import ImageLoader, Targets
 from .loading.options import PipelineOptions
 from .loading.rendering import choose_backend, to_pixels
 from .loading.samplers import as_height_width
+from .masks import without_masks
 from .origin import read_origin, write_origin
 from imgtoolkit.data.parts import (
     Part,
     check_listing,
     class_names_in,
-    copies_across_split,
-    open_test,
+    mirrored_classes,
     open_training,
+    respelled,
+    scorable,
 )
 from imgtoolkit.data.report import (
     count_classes,
     report_classes,
-    report_copies,
-    report_folders,
-    report_groups,
     report_shapes,
 )
 from .settings import DataOptions, DataSettings, read_options, spells_out_options
@@ -50,6 +55,7 @@ from .sources.folders import list_folder, list_source
 from .sources.listing import Listing
 from .sources.split_files import list_split_files
 from .sources.tables import Columns, list_dataframe, list_table_file
+from .splitting.draw import draw_split, known_sides, read_manifest
 from ..viz.tables import as_text_block, table_html, text_html
 
 if TYPE_CHECKING:
@@ -87,9 +93,28 @@ def _frame(listing: Listing) -> pd.DataFrame:
     )
 
 
-def _announce(remarks: Remarks) -> None:
+def _with_settings(columns: Columns, keywords: DataOptions) -> tuple[Columns, Sequence[str] | None]:
+    settings = read_options(keywords)[0]
+    if settings.group_pattern is False and columns.group_column is None:
+        columns = replace(columns, group_column=False)
+    return columns, settings.classes
+
+
+def _announce(doubts: list[str]) -> None:
     if world().rank == 0:  # every rank has the same doubts
-        remarks.announce()
+        Remarks(doubts).announce()
+
+
+def _value_range(part: Part, given: tuple[float, float] | None) -> tuple[float, float] | None:
+    facts, training = part.images.facts, part.rows_in("train")
+    chosen = settle_value_range(facts, training, given, part.listing.remarks)
+    if not given and facts["deep"][training].any():
+        for error in out_of_range(part.images, chosen, values_seen(facts[training])):
+            raise ValueError(
+                f"The values of {error.path} lie far outside those of the training images. Save it "
+                f"on their scale, or pass a value_range= for all, such as {widest_range(facts)}."
+            )
+    return chosen
 
 # %% ../../nbs/data/image_data.ipynb #0971baba
 @spells_out_options()
@@ -111,26 +136,44 @@ class ImageData:
         self.root, self.multi_label = listing.root, listing.multi_label
         self.batch_size, self.device = settings.batch_size, resolve_device(settings.device)
         self.backend = choose_backend(settings.backend, options, self.device)
+        listing = respelled(listing, settings.classes or ())
         corrections = Corrections(listing, None, settings.classes or ())
         corrections = corrections.in_file(settings.corrections)
         listing = replace(listing, remarks=listing.remarks.copy())
         decisions = corrections.read(listing.remarks)
         self.corrections = replace(corrections, applied=changes_digest(self.root, decisions))
-        self._settings, self._part = settings, open_training(listing, settings, options, decisions)
+        self.settings, self._part = settings, open_training(listing, settings, options, decisions)
         tests = listing.where(split == "test" for split in listing.splits)
         self._test_listing = replace(corrected(tests, decisions), remarks=Remarks())
         part, opened = self._part, self._part.listing
-        value_range = settle_value_range(
-            part.images.facts, part.rows_in("train"), options.value_range, opened.remarks
-        )
-        self.options = replace(options, value_range=value_range)
+        self.options = replace(options, value_range=_value_range(part, options.value_range))
         self.classes = opened.classes or []
-        self.counts = count_classes(opened, self.classes)
+        self._mirrored: list[tuple[str, str]] | None = None
+        if options.flip == "auto":
+            self.options = replace(self.options, flip=not self.mirror_classes)
+            opened.remarks.notes += [
+                f"Images are not flipped, because a mirror image of {one} looks like {other}. "
+                "Pass flip=True to flip them all the same."
+                for one, other in self.mirror_classes[:1]
+            ]
         self.origin = write_origin(listing.call, settings, self.options, self.corrections.applied)
-
         on_gpu = self.device.type != "cpu" and self.backend == "dali"
         self._store = _open_store(part, settings, self.options, on_gpu)
-        targets = Targets(opened.labels, self.classes, self.multi_label)
+        if settings.corrections is not True and (f := self.corrections.file) and not f.exists():
+            opened.remarks.doubts.append(
+                f"There is no file {f} yet, so nothing was corrected. Decisions will go there."
+            )
+        report_shapes(self._store.shapes, self.options, opened.remarks)
+        self.warnings: list[str] = []
+        self._serve(part)
+
+    def _serve(self, part: Part) -> None:
+        """Make all that depends on the split, and announce the doubts that are new."""
+        listing, leaks = (
+            replace(part.listing, remarks=part.listing.remarks.copy()),
+            leaks_in(part, "valid"),
+        )
+        targets = Targets(listing.labels, self.classes, self.multi_label)
         self.train, self.valid = (
             ImageLoader(
                 self._store,
@@ -141,35 +184,60 @@ class ImageData:
                 self.device,
                 self.backend,
                 training=split == "train",
-                on_bad_file=settings.on_bad_file,
+                on_bad_file=self.settings.on_bad_file,
+                leaked=leaks.paths if split == "valid" else frozenset(),
             )
             for split in ("train", "valid")
         )
-        self._copies = [
-            (opened.paths[row], "valid", opened.paths[other])
-            for row, other in copies_across_split(
-                part, settings.cache_folder, self.options
-            ).tolist()
-        ]
-        self._skipped, self._stores = list(opened.skipped), [self._store]
+        self._part, self._copies, self.counts = (
+            part,
+            leaks.copies,
+            count_classes(listing, self.classes),
+        )
+        self._skipped, self._stores = list(listing.skipped), [self._store]
         self._frame: pd.DataFrame | None = None
-        self._report(drawn="valid" not in listing.splits)
-
-    def _report(self, *, drawn: bool) -> None:
-        listing, settings = self._part.listing, self._settings
-        report_classes(listing, self.counts, settings.valid_fraction != 0)
-        if listing.call and listing.call[0] == "from_folder" and not settings.classes:
-            report_folders(self._part, self.classes)
-        if settings.corrections is not True and (f := self.corrections.file) and not f.exists():
-            listing.remarks.doubts.append(
-                f"There is no file {f} yet, so nothing was corrected. Decisions will go there."
-            )
-        report_groups(listing, self._test_listing)
-        report_copies(self._copies, listing.remarks, drawn=drawn)
-        report_shapes(self._store.shapes, self.options, listing.remarks)
+        report_classes(listing, self.counts, self.settings.valid_fraction != 0)
+        doubts = listing.remarks.doubts + leaks.doubts
+        _announce([doubt for doubt in doubts if doubt not in self.warnings])
         self.notes = listing.remarks.notes
-        self.warnings = listing.remarks.doubts + self.notes
-        _announce(listing.remarks)
+        self.warnings = doubts + self.notes
+
+    def with_split(self, manifest: StrPath | pd.DataFrame) -> Self:
+        """The data as if it was opened with this `keep_split`; itself, if no image would move.
+
+        A split that came with the data is never changed. A Learner calls this by itself.
+
+        Args:
+            manifest: A run folder, its split.csv or a `data.manifest`.
+
+        Example:
+            >>> other = itk.ImageData.from_folder("photos", seed=1).with_split(data.manifest)
+        """
+        part, listing = self._part, self._part.listing
+        if not part.is_drawn:
+            return self
+        known = known_sides(read_manifest(manifest), listing.names(), part.images.digests)
+        if all(side in (None, own) for side, own in zip(known, listing.splits, strict=True)):
+            return self
+        sides = draw_split(
+            replace(listing, splits=known), self.settings.fraction, self.options.seed
+        )
+        listing = replace(listing, splits=sides, remarks=listing.remarks.copy())
+        listing.remarks.notes.append(
+            f"Images that an earlier training knows kept their side of the split: "
+            f"{len(known) - known.count(None):,} of {len(known):,}."
+        )
+        twin = copy.copy(self)
+        vars(twin).pop("_test", None)
+        twin._serve(part._replace(listing=listing))  # noqa: SLF001
+        return twin
+
+    @property
+    def mirror_classes(self) -> list[tuple[str, str]]:
+        """The pairs of classes of which one, mirrored, looks like the other."""
+        if self._mirrored is None:
+            self._mirrored = mirrored_classes(self._part, self.settings.cache_folder, self.options)
+        return self._mirrored
 
     @classmethod
     @spells_out_options()
@@ -218,8 +286,9 @@ class ImageData:
         path_column: str | None = None,
         label_column: str | int | Sequence[str] | None = None,
         valid_column: str | Literal[False] | None = None,
-        group_column: str | None = None,
-        label_sep: str | None = None,
+        group_column: str | Literal[False] | None = None,
+        label_sep: str | Literal[False] | None = None,
+        minus_one: Literal["absent", "present"] | None = None,
         sep: str | None = None,
         encoding: str | None = None,
         **keywords: Unpack[DataOptions],
@@ -237,8 +306,10 @@ class ImageData:
             >>> sample.manifest.to_csv("labels.csv", index=False)
             >>> data = itk.ImageData.from_csv("labels.csv", root=sample.root, size=28)
         """
-        columns = Columns(path_column, label_column, valid_column, group_column, label_sep)
-        classes = read_options(keywords)[0].classes
+        columns = Columns(
+            path_column, label_column, valid_column, group_column, label_sep, minus_one
+        )
+        columns, classes = _with_settings(columns, keywords)
         listing = list_table_file(csv, root, columns, classes, sep=sep, encoding=encoding)
         return cls(listing, **keywords)
 
@@ -252,8 +323,9 @@ class ImageData:
         path_column: str | None = None,
         label_column: str | int | Sequence[str] | None = None,
         valid_column: str | Literal[False] | None = None,
-        group_column: str | None = None,
-        label_sep: str | None = None,
+        group_column: str | Literal[False] | None = None,
+        label_sep: str | Literal[False] | None = None,
+        minus_one: Literal["absent", "present"] | None = None,
         **keywords: Unpack[DataOptions],
     ) -> Self:
         """Images named by a DataFrame with their labels.
@@ -267,8 +339,10 @@ class ImageData:
             >>> len(itk.ImageData.from_dataframe(frame, size=28).classes)
             9
         """
-        columns = Columns(path_column, label_column, valid_column, group_column, label_sep)
-        classes = read_options(keywords)[0].classes
+        columns = Columns(
+            path_column, label_column, valid_column, group_column, label_sep, minus_one
+        )
+        columns, classes = _with_settings(columns, keywords)
         return cls(list_dataframe(frame, root, columns, classes), **keywords)
 
     @classmethod
@@ -329,14 +403,16 @@ class ImageData:
 
     @property
     def frame(self) -> pd.DataFrame:
-        """The training and validation images: `path`, `label`, `split`."""
+        """The training and validation images: `path`, `label`, `split` and `group`."""
         if self._frame is None:
-            self._frame = _frame(self._part.listing)
+            listing = self._part.listing
+            groups = pd.Series(listing.groups or [""] * len(listing.paths), dtype=object)
+            self._frame = _frame(listing).assign(group=groups)
         return self._frame
 
     @property
     def manifest(self) -> pd.DataFrame:
-        """The rows of `frame`, with `path` below the root and a `digest` of each file's bytes."""
+        """The rows of `frame`: `path` below the root, `label`, `split` and the bytes' `digest`."""
         listing = self._part.listing
         frame = _frame(replace(listing, paths=listing.names()))
         return frame.assign(digest=self._part.images.digests)
@@ -362,16 +438,16 @@ class ImageData:
     def _test(self) -> tuple[ImageLoader, pd.DataFrame] | tuple[None, None]:
         if not self._test_listing.paths:
             return None, None
-        part = open_test(self._test_listing, self.classes, self._settings, self.options.threads)
-        listing, known = part.listing, self._part.images
-        pairs = find_copies(part.images, known, self.options.colors, self.options.threads)
-        copies = [(listing.paths[row], "test", known.paths[other]) for row, other in pairs]
-        report_copies(copies, listing.remarks)
-        loader = self._loader_over(part, self._settings.on_bad_file)
-        self._copies += copies
+        listing = scorable(self._test_listing, self.classes)
+        is_folder = (self.corrections.source.call or [""])[0] == "from_folder"
+        part = self._checked(listing, self.settings.on_bad_file, may_hold_masks=is_folder)
+        leaks, remarks = self._leaks_of(part), part.listing.remarks
+        remarks.doubts += leaks.doubts
+        loader = self._loader_over(part, self.settings.on_bad_file, leaks.paths)
+        self._copies += leaks.copies
         self._stores.append(loader.store)
-        self.warnings += listing.remarks.doubts
-        return loader, _frame(listing).drop(columns="split")
+        self.warnings += remarks.doubts
+        return loader, _frame(part.listing).drop(columns="split")
 
     @property
     def test(self) -> ImageLoader | None:
@@ -387,23 +463,39 @@ class ImageData:
         """A loader like `valid` over other images. Unreadable files are skipped with a warning.
 
         Args:
-            source: A folder of class folders, whose names become the loader's `classes`; or,
-                with no labels, a flat folder, a file or a list of files.
+            source: A folder of class folders, whose names become the loader's `classes`, and to
+                which corrections apply; or, with no labels, a flat folder, a file or a list.
 
         Example:
             >>> data = itk.sample_data()
             >>> len(data.loader_for(data.root / "valid" / "bag").paths)
             80
         """
-        listing, folder = list_source(source, self.classes), self._settings.cache_folder
-        part = check_listing(listing, folder, self.options.threads, "skip")
+        listing = respelled(list_source(source, self.classes), self.classes)
+        if is_labelled := any(listing.labels):
+            listing = as_corrected(listing, self.classes, self.corrections)
+        part = self._checked(listing, "skip", may_hold_masks=is_labelled)
         part.listing.classes = class_names_in(part.listing) or None
-        return self._loader_over(part, "skip")
+        leaked = self._leaks_of(part).paths if is_labelled else frozenset()
+        return self._loader_over(part, "skip", leaked)
 
-    def _loader_over(self, part: Part, on_bad_file: str) -> ImageLoader:
+    def _checked(self, listing: Listing, on_bad_file: str, *, may_hold_masks: bool) -> Part:
+        seen = values_seen(self._part.images.facts)
+        misfits = partial(out_of_range, value_range=self.options.value_range, seen=seen)
+        folder, threads = self.settings.cache_folder, self.options.threads
+        part = check_listing(listing, folder, threads, on_bad_file, misfits=misfits)
+        return (
+            part.narrowed_to(without_masks(part.listing, part.images, ()))
+            if may_hold_masks
+            else part
+        )
+
+    def _leaks_of(self, part: Part) -> Leaks:
+        return leaks_between(self._part, part, self.corrections.source, self.settings, self.options)
+
+    def _loader_over(self, part: Part, on_bad_file: str, leaked: frozenset[str]) -> ImageLoader:
         listing = part.listing
-        listing.remarks.doubts += range_doubts(part.images.facts, self.options.value_range)
-        _announce(listing.remarks)
+        _announce(listing.remarks.doubts)
         self._skipped += listing.skipped
         return replace(
             self.valid,
@@ -411,6 +503,7 @@ class ImageData:
             indices=np.arange(len(listing.paths)),
             targets=Targets(listing.labels, listing.classes, listing.multi_label),
             on_bad_file=on_bad_file,
+            leaked=leaked,
         )
 
     def show_batch(self, n: int = 16, *, split: str = "train") -> "ImageGrid":

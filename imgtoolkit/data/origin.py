@@ -21,7 +21,7 @@ from .settings import DataSettings
 from .sources.walking import absolute
 
 # %% ../../nbs/data/origin.ipynb #2447b22c
-ORIGIN_VERSION = 1
+ORIGIN_VERSION = 2
 _METHODS = ("from_folder", "from_csv", "from_split_files", "sample_data")
 
 
@@ -63,7 +63,7 @@ def read_origin(origin: Any) -> tuple[str, dict[str, Any]]:
     """The constructor's name and its arguments. Only the toolkit's own constructors are named."""
     if not (isinstance(origin, Mapping) and isinstance(origin.get("arguments"), Mapping)):
         raise ValueError(f"{origin!r:.200} is not a data.origin. Open the data yourself.")
-    if origin.get("version") != ORIGIN_VERSION or origin.get("method") not in _METHODS:
+    if origin.get("version") not in (1, ORIGIN_VERSION) or origin.get("method") not in _METHODS:
         raise ValueError(
             f"The origin names {origin.get('method')!r}, version {origin.get('version')!r}, which "
             "this imgtoolkit does not know. Upgrade it, or open the data yourself."

@@ -17,7 +17,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..core.arguments import check_choice, check_number
+from ..core.arguments import check_choice, check_number, check_pattern
 from ..core.files import StrPath, cache_dir
 from ..core.signatures import spells_out
 from .loading.options import Interpolation, PipelineOptions, ResizeMode
@@ -37,6 +37,9 @@ class DataSettings:
             has no split of its own.
         keep_split: A run folder, its split.csv or a `data.manifest`. The images that it knows
             keep their side, and only new ones are split.
+        group_pattern: A regular expression whose first group, found in an image's path below the
+            root, names the images that stay on one side. By default related images are found by
+            their paths and pixels. False turns that off.
         classes: The class names in their order. Images of other classes are left out.
         corrections: The file of decisions to relabel or drop images. True for the root's
             imgtoolkit-corrections.csv, if there is one; False for none.
@@ -51,6 +54,7 @@ class DataSettings:
     batch_size: int = 64
     valid_fraction: float | None = None
     keep_split: StrPath | pd.DataFrame | None = None
+    group_pattern: str | Literal[False] | None = None
     classes: Sequence[str] | None = None
     corrections: StrPath | bool = True
     device: str | torch.device | None = None
@@ -64,6 +68,8 @@ class DataSettings:
         check_choice("on_bad_file", self.on_bad_file, ("skip", "raise"))
         if not isinstance(self.corrections, str | os.PathLike | bool):
             raise TypeError(f"corrections={self.corrections!r:.200} must be a path, True or False.")
+        if self.group_pattern is not None and self.group_pattern is not False:
+            check_pattern("group_pattern", self.group_pattern, r"(patient\d+)")
         if self.valid_fraction is not None:
             check_number("valid_fraction", self.valid_fraction, 0, 0.99)
         if (given := self.classes) is not None:
@@ -72,6 +78,11 @@ class DataSettings:
             if not names or len(set(names)) < len(names):
                 raise ValueError(f"classes={given!r:.200} must be a list of different names.")
             object.__setattr__(self, "classes", names)
+
+    @property
+    def fraction(self) -> float:
+        """The share that a drawn split holds out."""
+        return 0.2 if self.valid_fraction is None else self.valid_fraction
 
     @property
     def cache_folder(self) -> Path:
@@ -102,6 +113,7 @@ class DataOptions(TypedDict, total=False):
     batch_size: int
     valid_fraction: float | None
     keep_split: StrPath | pd.DataFrame | None
+    group_pattern: str | Literal[False] | None
     classes: Sequence[str] | None
     corrections: StrPath | bool
     device: str | torch.device | None
@@ -115,7 +127,7 @@ class DataOptions(TypedDict, total=False):
     crop_pct: float | None
     area: tuple[float, float] | None
     aspect: tuple[float, float]
-    flip: bool | Literal["alternate"]
+    flip: bool | Literal["auto", "alternate"]
     interpolation: Interpolation
     value_range: tuple[float, float] | None
     color_profiles: bool

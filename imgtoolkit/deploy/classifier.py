@@ -7,7 +7,7 @@ __all__ = ['export_classifier', 'Evaluation', 'Classifier', 'load_classifier']
 
 # %% ../../nbs/deploy/classifier.ipynb #e6100ca1
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,26 +24,43 @@ from ..core.distributed import resolve_device
 from ..core.files import StrPath, atomic_write
 from ..core.precision import native_precision
 from ..data.any_images import Images, as_files
+from ..data.corrections import as_corrected
 from ..data.doubts import warn
 from ..data.image_data import ImageData
+from ..data.images.ranges import values_seen
 from ..data.images.resizing import QUICK_FILTERS
 from ..data.loading.loader import ImageLoader, Targets
 from ..data.loading.options import PipelineOptions
 from ..data.loading.preprocessing import describe_preprocessing, loader_from_description
+from ..data.masks import without_masks
+from ..data.parts import respelled
 from ..data.sources.folders import list_source
-from .card import CLASSIFIER_VERSION, data_options, probe_images, probe_logits
+from imgtoolkit.deploy.card import (
+    CLASSIFIER_VERSION,
+    data_options,
+    packed_digests,
+    probe_images,
+    probe_logits,
+    unpacked_digests,
+)
 from .onnx_file import is_onnx_export, onnx_file, read_onnx
 from .weights_file import has_weights, read_export, weights_file
 from ..engine.engine import Engine
 from ..engine.evaluation import Predictor
 from ..engine.labels import renumbered
+from ..engine.leaks import WITHOUT_LEAKS
 from ..engine.losses import ClassificationLoss
 from ..engine.metrics import default_metrics
 from ..engine.predictions import Predictions
 
 # %% ../../nbs/deploy/classifier.ipynb #ec48cc89
 def export_classifier(
-    model: nn.Module, data: ImageData, precision: str, path: Path, *, temperature: float = 1.0
+    model: nn.Module,
+    data: ImageData,
+    precision: str,
+    path: Path,
+    temperature: float = 1.0,
+    trained: Iterable[str] = (),
 ) -> Path:
     """The work of `Learner.export`. An earlier export is replaced; any other file is not."""
     path, is_onnx = path.expanduser(), path.suffix.lower() == ".onnx"
@@ -59,6 +76,8 @@ def export_classifier(
         "temperature": float(temperature),
         "preprocessing": describe_preprocessing(data.valid),
         "precision": precision,
+        "trained_on": packed_digests(trained),
+        "values_seen": values_seen(data.valid.store.images.facts),
     }
     try:
         logits = probe_logits(model, card)
@@ -69,11 +88,13 @@ def export_classifier(
         ) from error
     card["layers"], remark = describe_layers(model), None
     if logits.shape[1:] != (len(data.classes),):
-        remark = f"The model gives {logits.shape[-1]} scores for {len(data.classes)} classes"
+        raise ValueError(
+            f"{path} was not written. The model gives {logits.shape[-1]} scores for "
+            f"{len(data.classes)} classes: give it a head for them, or pass like=, an ImageData "
+            "with its classes."
+        )
     if is_onnx:
         try:
-            if remark:
-                raise ValueError(remark)
             content = onnx_file(model, card, logits)
         except ValueError as error:
             raise ValueError(
@@ -88,7 +109,7 @@ def export_classifier(
     else:
         content, card = weights_file(model, card, logits)
         if card["architecture"] is None:
-            remark = remark or (
+            remark = (
                 f"{path} cannot describe this custom or edited model, so load_classifier will need "
                 "it as model=. A name that ends in .onnx gives a file that needs no model code"
             )
@@ -130,7 +151,8 @@ class Classifier:
             self.preprocessing["backend"] = "torch"  # DALI would only normalise, and starts slowly
         precision = card["precision"] if card["precision"] == native_precision(device) else "fp32"
         engine = Engine(self.model, device, precision)
-        self._predictor = Predictor(engine, self.classes, self.multi_label)
+        self._predictor = Predictor(engine, self.classes, self.multi_label, unpacked_digests(card))
+        self._values_seen = card.get("values_seen")
 
     @contextmanager
     def _loader(
@@ -139,7 +161,7 @@ class Classifier:
         check_number("batch_size", batch_size, 1, whole=True)
         check_choice("on_bad_file", on_bad_file, ("skip", "raise"))
         with as_files(images, self.options.colors, on_bad_file) as (files, names):
-            settings = self.preprocessing, batch_size, self.device, on_bad_file
+            settings = self.preprocessing, batch_size, self.device, on_bad_file, self._values_seen
             yield loader_from_description(files, *settings), names
 
     def _predictions(self, images: Images, batch_size: int, on_bad_file: str) -> Predictions:
@@ -193,11 +215,13 @@ class Classifier:
         """How well it does on labelled images: `["accuracy"]`, `.per_class` and `.frame`.
 
         Args:
-            folder: Of class folders, which are matched by name. Unreadable files are skipped with
-                a warning.
+            folder: Of class folders, which are matched by name. Corrections in it or above it
+                apply, and unreadable files are skipped with a warning.
             batch_size: How many images the model takes at once.
         """
-        listing = list_source(folder, self.classes)
+        listing = as_corrected(
+            respelled(list_source(folder, self.classes), self.classes), self.classes
+        )
         labels = dict(zip(listing.paths, listing.labels, strict=True))
         if not (names := sorted({name for own in labels.values() for name in own})):
             raise ValueError(
@@ -210,16 +234,30 @@ class Classifier:
             *(f"Skipped {p}: {why}." for p, why in listing.skipped),
         ]:
             warn(doubt)
-        found = self._predictions(listing.paths, batch_size, "skip")
+        with self._loader(listing.paths, batch_size, "skip") as (loader, _):
+            images, readable = loader.store.images, {*loader.paths}
+            photos = {
+                *without_masks(
+                    listing.where(p in readable for p in listing.paths), images, ()
+                ).paths
+            }
+            loader = replace(
+                loader, indices=np.flatnonzero([path in photos for path in images.paths])
+            )
+            found = replace(self._predictor.predict_alone(loader), temperature=self.temperature)
         if not found.paths:
-            raise ValueError(f"No image in {folder} can be read.")
+            raise ValueError(f"No image in {folder} can be used.")
         known = Targets([labels[path] for path in found.paths], self.classes, self.multi_label)
         logits, targets = found.logits / self.temperature, known(np.arange(len(found)))
-        metrics: dict[str, Any] = {
-            "loss": ClassificationLoss(0.0),
-            **default_metrics(logits, targets),
-        }
-        scores = {name: float(metric(logits, targets)) for name, metric in metrics.items()}
+        scores, metrics = (
+            {"loss": float(ClassificationLoss(0.0)(logits, targets))},
+            default_metrics(logits, targets),
+        )
+        scores |= {name: float(metric(logits, targets)) for name, metric in metrics.items()}
+        if (rows := found.honest_rows) is not None:
+            scores |= {
+                n + WITHOUT_LEAKS: float(m(logits[rows], targets[rows])) for n, m in metrics.items()
+            }
         return Evaluation(**vars(replace(found, targets=targets)), scores=scores)
 
     def __repr__(self) -> str:

@@ -31,7 +31,9 @@ from imgtoolkit.deploy.card import (
     read_card,
     rounding,
     same_logits,
+    unpacked_digests,
 )
+from ..engine.leaks import note_trained
 from ..models.architectures import build_model, describe_model
 from ..models.heads import find_heads
 
@@ -84,6 +86,11 @@ class Export:
         return list(self.card["classes"])
 
     @property
+    def trained_on(self) -> frozenset[str]:
+        """The short digests of its training images. Files before version 3 have none."""
+        return unpacked_digests(self.card)
+
+    @property
     def options(self) -> dict[str, Any]:
         """Its preprocessing, as keywords for `ImageData`."""
         return data_options(self.card)
@@ -129,6 +136,10 @@ class Export:
                 f"With the weights of {self.path}, this model gives other outputs than the one "
                 f"that was exported. {cause}"
             )
+        if changed and not is_rebuilt and not probe:
+            raise ValueError(
+                f"{self.path} was exported from another {changed}. Build it as it was trained."
+            )
         if changed and not is_rebuilt:
             warnings.warn(
                 f"{self.path} was exported from another {changed}. Predictions may differ.",
@@ -142,6 +153,7 @@ class Export:
             self._check_function(model, is_rebuilt=True)
         else:
             load_weights(model, self.weights_for(model, self.classes), self.path)
+        note_trained(model, self.trained_on)
         return model
 
     def weights_for(self, model: nn.Module, classes: Sequence[str] | None) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ __all__ = ['Metrics', 'Predictor']
 # %% ../../nbs/engine/evaluation.ipynb #951b934c
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -22,6 +22,7 @@ from ..data.loading.loader import ImageLoader
 from .engine import Engine
 from .epochs import ResumableLoader
 from .labels import class_names, files_in_order, renumbered
+from .leaks import WITHOUT_LEAKS, leaked_paths
 from .losses import ClassificationLoss, Loss
 from .metrics import Metric, default_metrics, in_chunks, is_built_in
 from .predictions import Predictions
@@ -111,6 +112,7 @@ class _Share:
     targets: Tensor
     paths: list[str] | None
     loss_sum: float | None
+    leaked: frozenset[str] = frozenset()
 
 
 def _joined(shares: Sequence[_Share]) -> _Share:
@@ -120,9 +122,9 @@ def _joined(shares: Sequence[_Share]) -> _Share:
     logits = torch.cat([share.logits for share in shares])
     targets = torch.cat([share.targets for share in shares])
     sums = [share.loss_sum for share in shares if share.loss_sum is not None]
-    return _Share(
-        logits, targets, paths if len(paths) == len(logits) else None, sum(sums) if sums else None
-    )
+    leaked = frozenset[str]().union(*(share.leaked for share in shares))
+    known = paths if len(paths) == len(logits) else None
+    return _Share(logits, targets, known, sum(sums) if sums else None, leaked)
 
 
 def _is_labelled(loader: Any) -> bool:
@@ -150,6 +152,7 @@ class Predictor:
     engine: Engine
     classes: list[str] | None = None
     multi_label: bool = True  # what targets with a column per class are
+    trained: frozenset[str] = frozenset()  # the short digests of the images that the model knows
 
     def _own_share(self, loader: Any, tta: bool, loss: Loss | None) -> _Share:
         logits, targets, paths, losses = _Rows(), _Rows(), [], []
@@ -173,9 +176,8 @@ class Predictor:
         paths = paths or files_in_order(loader)
         # Summed on the CPU, since Apple's GPUs have no float64.
         loss_sum = float(torch.stack(losses).cpu().double().sum()) if losses else None
-        return _Share(
-            logits.tensor(), targets.tensor(), paths if len(paths) == seen else None, loss_sum
-        )
+        known, leaked = paths if len(paths) == seen else None, leaked_paths(loader, self.trained)
+        return _Share(logits.tensor(), targets.tensor(), known, loss_sum, leaked)
 
     def _collect(self, loader: Any, tta: bool = False, loss: Loss | None = None) -> _Share:
         if isinstance(loader, ImageLoader) and loader.classes and self.classes:
@@ -194,7 +196,9 @@ class Predictor:
             place = {path: row for row, path in enumerate(loader.paths)}
             order = torch.tensor([place[path] for path in whole.paths]).argsort(stable=True)
             paths = [whole.paths[row] for row in order.tolist()]
-            return _Share(whole.logits[order], whole.targets[order], paths, whole.loss_sum)
+            return replace(
+                whole, logits=whole.logits[order], targets=whole.targets[order], paths=paths
+            )
         return whole
 
     def _named(self, share: _Share, labelled: bool = True) -> Predictions:
@@ -203,7 +207,9 @@ class Predictor:
         classes = self.classes if self.classes and fits else [str(i) for i in range(width)]
         multi_label = self.multi_label and (share.targets.ndim == 2 or not labelled)
         targets = share.targets if labelled else None
-        return Predictions(share.logits, targets, classes, share.paths, multi_label)
+        return Predictions(
+            share.logits, targets, classes, share.paths, multi_label, leaked=share.leaked
+        )
 
     def predict(self, loader: Iterable[Any], *, tta: bool = False) -> Predictions:
         """The predictions for all of `loader`. All processes must call it."""
@@ -227,17 +233,24 @@ class Predictor:
             chunks = in_chunks(logits, targets) if is_mean else [(logits, targets)]
             total = sum(float(loss(x.to(device), y.to(device))) * len(y) for x, y in chunks)
         chosen = default_metrics(logits, labels) if metrics is None else metrics
-        return {"loss": total / len(targets)} | {
-            name: float(metric(logits, labels if is_built_in(metric) else targets))
-            for name, metric in chosen.items()
-        }
+        scores, parts = {"loss": total / len(targets)}, dict[str, Any]({"": slice(None)})
+        if (honest := found.honest_rows) is not None:
+            parts[WITHOUT_LEAKS] = honest
+        for ending, rows in parts.items():
+            for name, metric in chosen.items():
+                truth = labels if is_built_in(metric) else targets
+                scores[name + ending] = float(metric(logits[rows], truth[rows]))
+        return scores
 
     def score(
-        self, logits: Tensor, targets: Tensor, loss: Loss, metrics: Metrics
+        self, loader: ImageLoader, logits: Tensor, loss: Loss, metrics: Metrics
     ) -> dict[str, Any]:
-        """The loss and metrics of outputs that are known already."""
+        """The loss and metrics of outputs that are known already, one for each of its images."""
+        targets, leaked = loader.targets(loader.indices), leaked_paths(loader, self.trained)
         with torch.no_grad():
-            return self._scores(_Share(logits, targets, None, None), loss, metrics)
+            return self._scores(
+                _Share(logits, targets, [*loader.paths], None, leaked), loss, metrics
+            )
 
     def evaluate(self, loaders: Sequence[Any], loss: Loss, metrics: Metrics) -> dict[str, Any]:
         """The loss and metrics of all `loaders` as a whole, and of each under "loaders"."""

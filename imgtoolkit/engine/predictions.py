@@ -7,7 +7,7 @@ __all__ = ['UNSURE', 'Predictions']
 
 # %% ../../nbs/engine/predictions.ipynb #243e85be
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -33,7 +33,8 @@ class Predictions:
     `logits` has a row per sample and a column for each of `classes`. `targets` are the true labels
     as numbers or columns of `classes`, or None for unlabelled images. `paths` are the samples'
     files, or None for a loader that does not know them. Probabilities come from `logits` divided
-    by `temperature`, and `frame` says "unsure" where one is below `threshold`.
+    by `temperature`, and `frame` says "unsure" where one is below `threshold`. The `leaked` paths
+    were trained on, or are related to images that were.
     """
 
     logits: Tensor
@@ -44,6 +45,7 @@ class Predictions:
     loader: ImageLoader | None = None  # that of the images, which can show them
     temperature: float = 1.0
     threshold: float | None = None
+    leaked: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     def __post_init__(self) -> None:
         check_number("threshold", self.threshold or 0, 0, 1)
@@ -71,6 +73,14 @@ class Predictions:
         """A row per sample and a column per class."""
         scaled = self.logits / self.temperature
         return scaled.sigmoid() if self.multi_label else scaled.softmax(dim=1)
+
+    @property
+    def honest_rows(self) -> Tensor | None:
+        """Which rows have not leaked; None unless some have and some have not."""
+        if not (self.leaked and self.paths):
+            return None
+        rows = torch.tensor([path not in self.leaked for path in self.paths])
+        return rows if rows.any() and not rows.all() else None
 
     def true_labels(self) -> Tensor:
         """`labels`; an error if there are none, or if the logits are no class scores."""

@@ -122,6 +122,6 @@ def audit(
             loaders = {split: _reloaded(loader, options) for split, loader in loaders.items()}
         with learn.evaluating() if learn and engine.model is learn.model else nullcontext():
             features = _features(engine, loaders, data.root, progress, on_progress)
-    findings = label_findings(images, features, data.classes, seed)
+    findings = label_findings(images, features, data, seed)
     findings += copy_findings(images, {finding["path"] for finding in findings})
     return Audit(data, images, findings, decisions)

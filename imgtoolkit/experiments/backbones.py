@@ -17,6 +17,7 @@ from ..data.doubts import some, warn
 from ..data.image_data import ImageData
 from ..data.loading.samplers import Size, as_height_width
 from ..deploy.weights_file import read_export
+from ..engine.leaks import note_trained
 from ..models.heads import find_heads, replace_head
 from ..models.hugging_face import TransformersClassifier
 from ..models.pretrained import pretrained_model, pretrained_options
@@ -83,5 +84,6 @@ class Backbone:
                 "model will not. To keep a class, add some of its images."
             )
         replace_head(model := self.export.load(), classes, self.export.classes)
+        note_trained(model, self.export.trained_on)
         freeze_body(model)
         return model

@@ -21,6 +21,7 @@ from ..core.state import preserve_rng, seed_everything
 from ..data.doubts import warn
 from ..data.image_data import ImageData
 from ..data.sources.folders import usual_side
+from ..engine.leaks import WITHOUT_LEAKS
 from .backbones import DEFAULT_MODEL, Backbone, freeze_body, median_side
 from ..models.heads import layer_groups, layerwise_lr_scales
 from ..optim.schedules import one_cycle
@@ -51,7 +52,16 @@ _LR, _FEWEST_STEPS, _POOR, _MANY_IMAGES, _GOOD = 1e-3, 100, 0.7, 2000, 0.97
 
 
 def _score(learn: Learner) -> float:
-    return learn.history.epoch_rows[-1][learn.history.metrics[0]]
+    row, name = learn.history.epoch_rows[-1], learn.history.metrics[0]
+    return row.get(name + WITHOUT_LEAKS, row[name])
+
+
+def _in_words(learn: Learner) -> str:
+    name, found = learn.history.metrics[0], learn.data.valid
+    said = f"{name} {learn.history.epoch_rows[-1][name]:.1%} on {len(found.indices)} images"
+    if name + WITHOUT_LEAKS in learn.history.metrics:
+        return f"{said}, and {_score(learn):.1%} without those that leak from training"
+    return said + ", all of which leak from training" * bool(found.leaked)
 
 
 def _may_pay(learn: Learner) -> bool:
@@ -156,7 +166,7 @@ def fine_tune(
         if progress and world().rank == 0:
             print(text, flush=True)
 
-    for note in data.notes if data is not folder_or_data else ():
+    for note in learn.data.notes if learn.data is not folder_or_data else ():
         say(note)
     try:
         learn.fit_head(resume="strict" if run_dir else False)
@@ -167,8 +177,7 @@ def fine_tune(
             "Choose another run_dir. The images need not be embedded again."
         ) from None
     if learn.validates:
-        count = len(data.valid.indices)
-        say(f"The head alone: {learn.history.metrics[0]} {_score(learn):.1%} on {count} images.")
+        say(f"The head alone: {_in_words(learn)}.")
     else:
         warn("There are no validation images, so the result is unchecked. Set valid_fraction=.")
     if unfreeze is True or (unfreeze and (epochs or (learn.validates and _may_pay(learn)))):

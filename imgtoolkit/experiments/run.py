@@ -7,6 +7,7 @@ __all__ = ['Run']
 
 # %% ../../nbs/experiments/run.ipynb #b591871b
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -17,17 +18,42 @@ from torch import nn
 from ..core.files import StrPath
 from ..core.params import freeze_prefixes
 from ..data.image_data import ImageData
+from ..data.origin import read_origin
+from ..data.settings import DataOptions
 from ..engine.losses import Loss
 from ..engine.metrics import MetricChoice
 from ..models.architectures import build_model
 from ..optim.optimizers import OptimizerChoice, rebuild_optimizer
 from ..runs.fits import FitRecord
+from ..runs.migration import listing_in_record
 from ..runs.reading import read_record
 from ..runs.record import RunRecord
+from ..runs.split import read_split
 from ..train.callbacks.base import Callback
 from ..train.learner import Learner
 
 # %% ../../nbs/experiments/run.ipynb #64cf6667
+def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) -> ImageData:
+    """The fit's data. What today's rules refuse or read otherwise is listed from its record."""
+    origin = fit.setup["data"]
+    if origin.get("version") != 1 or (split := read_split(folder)) is None:
+        return ImageData.from_origin(origin, device=device)
+    recorded = listing_in_record(origin, split)
+    with suppress(ValueError) if recorded.paths else nullcontext():
+        data = ImageData.from_origin(origin, device=device)
+        has_all = {*recorded.paths} <= {*data.frame["path"], *data.corrections.read()}
+        has_all &= {*fit.settings["classes"]} <= {*data.classes}
+        if has_all or not recorded.paths:
+            return data
+    arguments = {
+        k: x for k, x in read_origin(origin)[1].items() if k in DataOptions.__annotations__
+    }
+    settled = {"classes": fit.settings["classes"], "corrections": False, "device": device}
+    data = ImageData(recorded, **arguments | settled | {"valid_fraction": None, "keep_split": None})
+    data.origin = origin
+    return data
+
+
 def _missing(fit: FitRecord, given: dict[str, Any]) -> list[str]:
     setup, settings = fit.setup, fit.settings
     needs = {
@@ -113,7 +139,7 @@ class Run(RunRecord):
             )
         setup, options = fit.setup, dict(fit.setup["options"])
         model = build_model(setup["model"]) if model is None else model
-        data = ImageData.from_origin(setup["data"], device=device) if data is None else data
+        data = _data_of(fit, self.path, device) if data is None else data
         if "frozen" in setup:
             freeze_prefixes(model, setup["frozen"])
         if optimizer is None and isinstance(optimizer := setup["optimizer"], dict):

@@ -23,6 +23,7 @@ from ..core.state import state_digest
 from ..core.timing import Timer
 from ..data.loading.loader import ImageLoader
 from ..engine.calibration import fit_temperature
+from ..engine.leaks import leaked_paths
 from ..engine.metrics import class_counts
 from ..models.heads import head_weights, set_head
 from .loop import Loop
@@ -79,7 +80,8 @@ class HeadLoop(Loop):
 
     def _solve(self, features: Tensor, targets: Tensor) -> None:
         setup, at, model = self.setup, self.at, self.setup.engine.model
-        prior = _prior(model, features, targets)
+        prior, data = _prior(model, features, targets), setup.data.data
+        groups = data.frame["group"].to_numpy()[data.train.indices].tolist()
         probe = on_first_rank(
             lambda: fit_probe(
                 features,
@@ -87,7 +89,7 @@ class HeadLoop(Loop):
                 len(setup.data.classes or ()),
                 balance=setup.settings.balance,
                 prior=prior,
-                folds=deal_folds(targets, setup.settings.seed),
+                folds=deal_folds(targets, setup.settings.seed, groups),
                 held_folds=FOLDS if len(features) <= _ALL_FOLDS_UP_TO else 1,
             )
         )
@@ -95,7 +97,7 @@ class HeadLoop(Loop):
         self._held_out = probe.held_out[is_held], targets[is_held]
         set_head(model, probe.weight, probe.bias)
         setup.average.load_state_dict({})
-        loss = setup.predictor.score(self._logits(features), targets, setup.loss, {})["loss"]
+        loss = setup.predictor.score(data.train, self._logits(features), setup.loss, {})["loss"]
         at.batch, at.step, at.loss_sum, at.samples = at.batches, 1, loss, 1
         self.store.history.step_rows.append((self.saver.fit.first_epoch + 1, 0, math.nan, loss))
 
@@ -103,8 +105,12 @@ class HeadLoop(Loop):
         """Those of the validation features, which also calibrate the head."""
         setup, (features, targets) = self.setup, self._valid
         logits, weights = self._logits(features), setup.engine.model.state_dict()
-        seen, labels = map(torch.cat, zip((logits, targets), self._held_out, strict=True))
+        leaked = leaked_paths(valid := setup.data.valid, setup.trained)
+        rows = [row for row, path in enumerate(valid.paths) if path not in leaked] or slice(None)
+        seen, labels = map(
+            torch.cat, zip((logits[rows], targets[rows]), self._held_out, strict=True)
+        )
         kept = (chance_of_a_wrong_label(seen, labels) < 0.9).view(len(seen), -1).all(dim=1)
         entry = {state_digest(weights): fit_temperature(seen[kept], labels[kept])}
         self.saver.fit.setup["temperatures"] = entry
-        return setup.predictor.score(logits, targets, setup.loss, setup.metrics)
+        return setup.predictor.score(valid, logits, setup.loss, setup.metrics)

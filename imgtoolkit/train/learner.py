@@ -213,6 +213,7 @@ class Learner:
         setup.seed_is_chosen = seed is not None
         hooks = Hooks(self, setup.average, callbacks)
         self._steering = Steering(setup, hooks, RunStore(run_dir, str(note)))
+        self._steering.take_data(loaders)
         self.logger, self.progress = logger, progress
         self.sweep: Sweep | None = None
         loggers_for(logger, self.run_dir)
@@ -242,12 +243,12 @@ class Learner:
 
     @property
     def data(self) -> Any:
-        """What was given as `data`."""
+        """What was given as `data`; or its `with_split`, if it would validate on known images."""
         return self._setup.data.data
 
     @data.setter
     def data(self, data: Any) -> None:
-        self._setup.data = TrainingData(data, *loaders_of(data))
+        self._steering.take_data(TrainingData(data, *loaders_of(data)))
 
     @property
     def train(self) -> Any:
@@ -642,6 +643,9 @@ class Learner:
     def evaluate(self, loaders: Any = None) -> dict[str, Any]:
         """The loss and the metrics. Classes are matched to the model's by name.
 
+        If some of the images were trained on, or are related to those, each metric is also given
+        without them, as "accuracy_without_leaks".
+
         Args:
             loaders: A loader, or a folder of class folders; by default the validation data. A list
                 of them is scored as a whole, and each one under "loaders".
@@ -670,6 +674,11 @@ class Learner:
             >>> recalls = learn.predict(tta=True).per_class["recall"]
         """
         check_number("threshold", threshold or 0, 0, 1)
+        if tta and isinstance(self.data, ImageData) and (pairs := self.data.mirror_classes):
+            raise ValueError(
+                f"tta=True mirrors each image, and {pairs[0][0]} then looks like {pairs[0][1]}. "
+                "Leave it out."
+            )
         with self.evaluating():
             found = self._predict(source, tta)
             return replace(found, temperature=self._temperature(), threshold=threshold)
@@ -704,7 +713,8 @@ class Learner:
         """
         with self.evaluating():
             found = self._predict(source)
-            temperature = fit_temperature(found.logits, found.true_labels())
+            rows = slice(None) if (honest := found.honest_rows) is None else honest
+            temperature = fit_temperature(found.logits[rows], found.true_labels()[rows])
             self._steering.set_temperature(temperature)
         return temperature
 
@@ -852,8 +862,9 @@ class Learner:
         steering.check_state_is_there("export")
         with self.evaluating():
             model, precision, temperature = self.model, self.precision, self._temperature()
+            trained = self._setup.trained
             return on_first_rank(
-                lambda: export_classifier(model, data, precision, file, temperature=temperature)
+                lambda: export_classifier(model, data, precision, file, temperature, trained)
             )
 
     def __repr__(self) -> str:

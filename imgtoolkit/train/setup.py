@@ -118,6 +118,7 @@ class Setup:
         self.optimizer_choice, self.metric_choice = optimizer, metrics
         self.average, self.validates = WeightAverage(engine.model), data.valid is not None
         self.seed_is_chosen = True
+        self.trained = frozenset[str]()  # the short digests of the images that the weights know
         self._optimizer: tuple[list[object], Optimizer] | None = None
         self.check()
         named = optimizer if isinstance(optimizer, str) else None
@@ -201,7 +202,7 @@ class Setup:
     @property
     def predictor(self) -> Predictor:
         """What predicts and scores."""
-        return Predictor(self.engine, self.data.classes, self.multi_label)
+        return Predictor(self.engine, self.data.classes, self.multi_label, self.trained)
 
     def evaluate(self, loaders: Any) -> dict[str, Any]:
         """The scores of a loader; for a list, of the whole, with each one's under "loaders"."""

@@ -12,7 +12,6 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pandas as pd
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..core.arguments import check_number
@@ -22,6 +21,7 @@ from ..core.files import StrPath
 from ..core.params import freeze_prefixes
 from ..core.state import load_weights
 from ..deploy.weights_file import has_weights, read_export
+from ..engine.leaks import note_trained, trained_on
 from imgtoolkit.optim.plans import (
     HEAD_PLAN,
     Plan,
@@ -35,18 +35,25 @@ from ..optim.schedules import as_schedule
 from ..optim.torch_schedulers import group_rates
 from ..runs.checkpoint import State, read_checkpoint
 from ..runs.fits import FitRecord
-from ..runs.split import read_split, warn_of_leak
+from imgtoolkit.runs.split import (
+    after_training,
+    read_split,
+    trained_digests,
+    warn_of_leak,
+    with_trained,
+)
 from ..runs.store import RunStore, states_before
 from .calibrating import Temperatures
 from .callbacks.base import Callback, LearnerView
 from .copying import forgiving_copies
 from .describing import describe_changeable, shapes_training
 from .drift import set_values
+from .held_out import with_unseen_validation
 from .hooks import Hooks
 from .jobs import Jobs
 from .loop import Loop
 from .resuming import layers_to_compare, unlike_parts
-from .setup import Setup
+from .setup import Setup, TrainingData
 from .snapshots import load_callbacks_between_fits, load_parts, load_weights_of
 
 # %% ../../nbs/train/steering.ipynb #7fb97879
@@ -67,7 +74,7 @@ class Steering:
         self.temperatures = Temperatures()
         self._calls: list[LastCall] = []
         self._expected: list[Plan] = []
-        self._loaded_from: tuple[pd.DataFrame, Path] | None = None
+        self._inherited = trained_on(setup.engine.model)  # images that no fit of this run showed
 
     def remember(self, fit: FitRecord, rates: Rates, callbacks: list[Callback]) -> None:
         """Keep what resuming `fit` will need."""
@@ -92,6 +99,7 @@ class Steering:
         load_callbacks_between_fits(self.hooks, state, fit)
         load_parts(setup, state, at_rest=True, unlike=unlike)
         setup.engine.model.eval()
+        self.note_trained()
 
     def go_to(self, fit: FitRecord, place: tuple[int, int] | None = None) -> State:
         """Give the Learner the state of `fit` at `place`, by default at its end."""
@@ -190,6 +198,7 @@ class Steering:
             else:
                 edited = {"weights changed": fit.setup.get("weights changed", False)}
                 store.take_back(fit, ((parent and ends[0]) or {}) | start | edited)
+        self.note_trained()
 
     def expect_replans(self, fit: FitRecord) -> None:
         """A script that has just found `fit` again may also repeat its replans."""
@@ -258,6 +267,8 @@ class Steering:
         hooks = Hooks(learn, setup.average, callbacks)
         twin = Steering(setup, hooks, saved or store.branch(run_dir))
         twin.temperatures.known |= self.temperatures.known
+        twin._inherited = self._inherited
+        twin.note_trained()
         if loop and store.snapshot:  # the model and the optimiser were copied in mid-stride
             for weight in setup.engine.model.parameters():
                 weight.data = weight.data.contiguous()
@@ -294,30 +305,51 @@ class Steering:
                 self.store = old.branch(run_dir) if old.fit else new
             if self.store.fit and (last := self.last_call(old.fit)):
                 self.remember(self.store.fit, last.rates, last.callbacks)
+            self.take_data(self.setup.data)
 
     def load(self, file: Path) -> None:
         """Load the weights of a checkpoint or an export, and note what they were trained on."""
-        model, split = self.setup.engine.model, None
+        model = self.setup.engine.model
         if on_first_rank(lambda: has_weights(file) or file.suffix in (".safetensors", ".onnx")):
             export = on_first_rank(lambda: read_export(file))
             load_weights(model, export.weights_for(model, self.setup.data.classes), file)
             if (temperature := export.card["temperature"]) != 1:
                 self.temperatures.note(model, temperature)
+            self._inherited = export.trained_on
         else:
             state, split = on_first_rank(lambda: (read_checkpoint(file), read_split(file.parent)))
             load_weights_of(self.setup, state, file)
-        self._loaded_from = None if split is None else (split, file.parent)
+            self._inherited = trained_digests(split)
         self.store.missing_state = None
+        self.take_data(self.setup.data)
+        self.note_trained()
         self.warn_of_leak()
 
+    def take_data(self, data: TrainingData) -> None:
+        """Use `data`, with a split in which nothing validates that was trained on."""
+        self.setup.data = (
+            data if self.loop else with_unseen_validation(data, self.store, self._inherited)
+        )
+        self.setup.trained = trained_digests(self.store.split) | self._inherited
+
+    def note_images(self) -> None:
+        """Put on record that a fit trains on the data."""
+        store, images = self.store, self.setup.data.images
+        if images is not None:
+            store.split = split = after_training(with_trained(store.split, self._inherited), images)
+            store.on_disk(lambda folder: folder.write_split(split))
+        self.note_trained()
+
+    def note_trained(self) -> None:
+        """Tell the scores, and any later Learner of this model, which images it knows."""
+        self.setup.trained = trained_digests(self.store.split) | self._inherited
+        note_trained(self.setup.engine.model, self.setup.trained)
+
     def warn_of_leak(self) -> None:
-        """Warn if the weights were trained on images that are now validated on."""
-        store, data = self.store, self.setup.data
-        own = None if store.split is None else (store.split, store.record.path)
-        for split, folder in filter(None, [self._loaded_from, own]):
-            if data.images is not None and data.valid is data.data.valid:
-                source = repr(str(folder)) if folder else "old_data.manifest"
-                warn_of_leak(split, data.images, source)
+        """Warn if the weights were trained on images that a given split validates on."""
+        data, split = self.setup.data, with_trained(self.store.split, self._inherited)
+        if split is not None and data.images is not None and data.valid is data.data.valid:
+            warn_of_leak(split, data.images)
 
 # %% ../../nbs/train/steering.ipynb #fd2560c7
 def _check_length(epochs: int, at: Position) -> None:

@@ -21,7 +21,6 @@ from ..optim.driver import RateDriver
 from ..optim.plans import HEAD_PLAN, Position, Rates, plan_fit
 from ..optim.schedule_code import parse_schedule
 from ..runs.fits import FitRecord
-from ..runs.split import after_training
 from .callbacks.base import Callback, checked_callbacks
 from .checkpointing import Checkpointer
 from .describing import describe_fit, record_setup, shapes_training
@@ -234,7 +233,7 @@ class Trainer:
                 saver.restore_callbacks()
                 fit.status, fit.concern = "running", None
                 store.save_record()
-            self._note_images()
+            self.steering.note_images()
             hooks.call(call.displays, "before_fit")
             self._run(loop)
             has_failed = False
@@ -246,12 +245,7 @@ class Trainer:
             else:
                 store.position = before
             self._end(loop, call, has_failed)
-
-    def _note_images(self) -> None:
-        store, images = self.steering.store, self.setup.data.images
-        if images is not None:
-            store.split = split = after_training(store.split, images)
-            store.on_disk(lambda folder: folder.write_split(split))
+            self.steering.note_trained()
 
     def _run(self, loop: Loop) -> None:
         saver, store = loop.saver, loop.store

@@ -37,6 +37,7 @@ class Card:
     suggested: Labels | None = None
     score: float = 0.0
     other: str | None = None
+    is_conflict: bool = False
 
     @cached_property
     def token(self) -> str:
@@ -49,8 +50,8 @@ def cards_of(audit: Audit | None) -> dict[str, Card]:
     cards: dict[str, Card] = {}
     for row in audit.frame.to_dict("records") if audit else []:
         card = cards.setdefault(row["path"], Card(row["path"], is_listed=True))
-        if row["issue"] == "copy":
-            card.other = row["other"]
+        if row["other"]:
+            card.other, card.is_conflict = row["other"], row["issue"] == "conflict"
         else:
             names, card.score = row["suggested"], row["score"]
             card.suggested = (names,) if isinstance(names, str) else tuple(names)
@@ -126,7 +127,8 @@ class Deck:
         return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
 
     def _finding(self, card: Card) -> str:
-        parts = ["A copy of the image on the right."] * bool(card.other)
+        but = ", but with another label: one of the two is wrong" * card.is_conflict
+        parts = [f"A copy of the image on the right{but}."] * bool(card.other)
         if card.suggested is not None:
             chance = "over 99%" if card.score > 0.99 else f"{card.score:.0%}"
             parts.append(f"Looks like {in_words(card.suggested)}; {chance} likely mislabelled.")

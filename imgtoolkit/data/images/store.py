@@ -7,14 +7,15 @@ __all__ = ['ImageStore']
 
 # %% ../../../nbs/data/images/store.ipynb #9f2c10c1
 from concurrent.futures import Executor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from .cache import PixelCache, shrunken_shapes
-from .checks import CheckedImages, digest
+from .checks import CheckedImages, digest, stamp_of
 from .colors import Colors
-from .reading import BadImageError, read_region, read_resized
+from .reading import BadImageError, inspect_image, read_region, read_resized
 from .resizing import Array, Pixels, pixel_boxes
 
 # %% ../../../nbs/data/images/store.ipynb #3ad08197
@@ -39,6 +40,21 @@ class ImageStore:
         self.refused: set[int] = set()  # those of them that it has failed on
         self.dali_error: str | None = None  # why DALI was given up, if it was
         self.dali_error_told = False
+        self._stamps, self._digests = facts["stamp"].copy(), facts["digest"].copy()
+
+    def refresh(self, indices: Array) -> None:
+        """Notice which of these files were replaced. They are read anew from now on."""
+        paths, facts = self.images.paths, self.images.facts
+        for index, known in zip(indices.tolist(), self._stamps[indices].tolist(), strict=True):
+            if (stamp := stamp_of(paths[index])) in (known, 0):
+                continue
+            with suppress(BadImageError):  # reading it will say why
+                facts[index] = (facts["key"][index], stamp, *inspect_image(paths[index]))
+            if facts["stamp"][index] != stamp or facts["digest"][index] != self._digests[index]:
+                shape = self.images.take(np.array([index])).shapes
+                self.shapes[index], self._slots[index], self.for_dali[index] = shape, -1, False
+                self._served[index] = shrunken_shapes(shape, self.shrink_to or shape.min())
+            self._stamps[index] = stamp
 
     def beyond_nvjpeg(self) -> Array:
         """The images that a GPU cannot decode."""

@@ -136,6 +136,7 @@ class ImageLoader(EpochCounter):
     training: bool
     on_bad_file: str = "skip"
     epochs: int | None = None
+    leaked: frozenset[str] = frozenset()  # the paths that are related to training images
 
     @property
     def classes(self) -> list[str] | None:
@@ -243,6 +244,7 @@ class ImageLoader(EpochCounter):
 
             def render(step: int, rows: Indices) -> Rendered:
                 size, indices = steps[step][0], self.indices[rows]
+                self.store.refresh(indices)
                 if self.training and epochs and self.options.progressive is not None:
                     size = self.options.size_at(min(1, (epoch + step / len(steps)) / epochs))
                 rng = np.random.default_rng([2, rank, step, *entropy]) if self.training else None

@@ -46,8 +46,9 @@ class PipelineOptions:
         area: The range of the share of an image that a training crop shows. By default (0.35, 1),
             and no such crop with `pad_crop`, "pad" or "squash".
         aspect: The range of a training crop's width over its height, relative to the usual one.
-        flip: Whether half the training images are mirrored. "alternate" mirrors each image in
-            every second epoch, so that a short run sees both sides of it equally often.
+        flip: Whether half the training images are mirrored. With "auto" they are, unless a mirror
+            image looks like another class. "alternate" mirrors each image in every second epoch,
+            so that a short run sees both sides of it equally often.
         interpolation: "nearest", "linear", "triangular", "cubic" or "lanczos".
         value_range: The (black, white) values of images with more than 8 bits a channel, such as
             (0, 4095). By default it is chosen from the training images.
@@ -85,7 +86,7 @@ class PipelineOptions:
     crop_pct: float | None = None
     area: tuple[float, float] | None = None
     aspect: tuple[float, float] = (3 / 4, 4 / 3)
-    flip: bool | Literal["alternate"] = True
+    flip: bool | Literal["auto", "alternate"] = "auto"
     interpolation: Interpolation = "triangular"
     value_range: tuple[float, float] | None = None
     color_profiles: bool = True
@@ -161,7 +162,7 @@ def _check(options: PipelineOptions) -> None:
     if options.transform is not None and not callable(options.transform):
         raise TypeError("transform takes a function from a uint8 N×3×H×W batch to another.")
     if isinstance(options.flip, str):
-        check_choice("flip", options.flip, (True, False, "alternate"))
+        check_choice("flip", options.flip, (True, False, "auto", "alternate"))
     check_choice("dtype", options.dtype, ("fp32", "fp16"))
     check_choice("layout", options.layout, ("CHW", "HWC"))
     check_choice("auto_augment", options.auto_augment, ("rand", "trivial", None))

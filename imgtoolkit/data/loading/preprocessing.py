@@ -14,7 +14,7 @@ import torch
 
 from ..doubts import warn
 from ..images.checks import check_images
-from ..images.ranges import range_doubts
+from ..images.ranges import out_of_range
 from ..images.store import ImageStore
 from .loader import ImageLoader, Targets
 from .options import PipelineOptions
@@ -50,10 +50,11 @@ def loader_from_description(
     batch_size: int,
     device: torch.device,
     on_bad_file: str = "raise",
+    seen: Sequence[float] | None = None,
 ) -> ImageLoader:
     """A loader that preprocesses `files` as described, with Pillow if DALI is absent.
 
-    Its `paths` are the files that can be read.
+    Its `paths` are the files that can be read, and that fit the deep values `seen` in training.
     """
     fields = dict(description)
     shrink_to, backend = fields.pop("shrink_to"), fields.pop("backend")
@@ -61,12 +62,16 @@ def loader_from_description(
         pad_crop=0 if fields.pop("crop_margin") else 1, shard_id=0, num_shards=1, **fields
     )
     images, errors = check_images(files, None, options.threads)
+    outside = out_of_range(images, options.value_range, seen or ())
+    if seen is None:  # not recorded, so training may have clipped its images as much
+        for error in outside[:1]:
+            warn(f"{error.path} may be misread: {error.reason}.")
+    elif outside:
+        images, errors = images.without(outside), errors + outside
     if errors and on_bad_file == "raise":
         raise errors[0]
     for error in errors:
         warn(f"Skipped {error.path}: {error.reason}.")
-    for doubt in range_doubts(images.facts, options.value_range):
-        warn(doubt)
     return ImageLoader(
         ImageStore(images, options.colors, shrink_to),
         np.arange(len(images.paths)),

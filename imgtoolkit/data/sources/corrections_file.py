@@ -44,6 +44,7 @@ class Sheet:
     above: list[list[str]] = field(default_factory=list)
     header: list[str] = field(default_factory=lambda: list(_COLUMNS))
     rows: dict[int, list[str]] = field(default_factory=dict)
+    encoding: str = "utf-8"
 
     def __post_init__(self) -> None:
         self._keys = [column_key(name) for name in self.header]
@@ -92,10 +93,12 @@ class Sheet:
             cells += [""] * (len(header) - len(cells))
             for name, text in zip(_COLUMNS, (*entry[:4], str(VERSION)), strict=True):
                 cells[keys.index(column_key(name))] = text
+        # Another code page may have been taken for Windows-1252, so such bytes stay as they are.
         # Excel reads UTF-8 only after a byte-order mark.
+        encoding = "cp1252" if self.encoding == "cp1252" else "utf-8-sig"
         with (
             atomic_write(self.file.resolve()) as draft,
-            draft.open("w", encoding="utf-8-sig", newline="") as out,
+            draft.open("w", encoding=encoding, newline="") as out,
         ):
             body = [rows[line] for line in sorted(rows)]
             csv.writer(out, delimiter=self.separator).writerows([*self.above, header, *body])
@@ -111,7 +114,8 @@ def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 
 def read_sheet(file: Path) -> Sheet:
     """The cells of `file`; none if it does not exist yet."""
-    if not file.exists() or not (text := read_text(file).rstrip("\n")).strip():
+    text, encoding = read_text(file) if file.exists() else ("", "")
+    if not (text := text.rstrip("\n")).strip():
         return Sheet(file)
     for separator in ",;\t|":
         lines, above = _lines(text, separator), list[list[str]]()
@@ -124,7 +128,7 @@ def read_sheet(file: Path) -> Sheet:
                         raise ValueError(f"{file}, line {last}, has an unclosed quote.")
                     if twice := [name for name in _COLUMNS if keys.count(column_key(name)) > 1]:
                         raise ValueError(f"{file} has two columns named {twice[0]}. Rename one.")
-                    return Sheet(file, separator, above, cells, dict(rows))
+                    return Sheet(file, separator, above, cells, dict(rows), encoding)
                 above.append(cells)
     raise ValueError(
         f"{file} is not a corrections file: a CSV with the columns path and decision. Mend its "

@@ -14,10 +14,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from statistics import median
 
+from ...core.arguments import check_pattern
 from ...core.files import StrPath
 from ..doubts import some
 from ..images.reading import BadImageError, inspect_image
-from .corrections_file import FILE_NAME
 from imgtoolkit.data.sources.layouts import (
     Layout,
     class_names,
@@ -136,19 +136,16 @@ def _splits_inside_classes(listing: Listing, folders: list[Folder]) -> bool:
     return True
 
 
-def _doubt_flat_splits(listing: Listing, folders: list[Folder]) -> None:
+def _refuse_flat_splits(folders: list[Folder]) -> None:
     """`train` beside `bus` is a class; beside nothing but `test` it is a split with no labels."""
     training = [folder for folder in folders if role_of(folder) == "train"]
     if training and all(map(role_of, folders)):
-        if words_in(training[0].name)[-1].startswith(("train", "im", "set", "data")):
-            raise ValueError(
-                f"{training[0].path} has images outside class folders. {_IF_A_CLASS} {_LAYOUT}"
-            )
-        listing.remarks.doubts.append(
-            f"{some(folder.name for folder in folders)} sound like splits, but hold no class "
-            "folders and were read as classes. If they are, name them in classes=. If not, use "
-            "from_csv or label_pattern=."
-        )
+        place = training[0].path
+        tables = [
+            f"If {table} has their labels, pass it to from_csv." for table in place.glob("*.csv")
+        ]
+        said = [f"{place} has images outside class folders.", *tables[:1], _IF_A_CLASS, _LAYOUT]
+        raise ValueError(" ".join(said))
 
 
 def _beside_held_out(layout: Layout, classes: Collection[str]) -> Folder | None:
@@ -177,7 +174,7 @@ def _list_class_folders(
         listing.remarks.doubts += [f"{child.path} was left out. {_IF_A_CLASS}" for child in strays]
     if not layout.train:
         if not classes:
-            _doubt_flat_splits(listing, layout.rest + layout.test)
+            _refuse_flat_splits(layout.rest + layout.test)
         if not _splits_inside_classes(listing, layout.rest):
             _add_classes(listing, root, layout.rest, "train", classes)
         if layout.test and not given.test and not holds_classes(layout.test[0]):
@@ -189,12 +186,7 @@ def _list_class_folders(
 
 # %% ../../../nbs/data/sources/folders.ipynb #1e2f36a2
 def _list_by_pattern(listing: Listing, root: Folder, given: Layout, label_pattern: str) -> None:
-    try:
-        pattern = re.compile(label_pattern)
-    except re.error as error:
-        raise ValueError(f"{label_pattern=} is not a regular expression: {error}.") from None
-    if not pattern.groups:
-        raise ValueError(f"{label_pattern=} needs brackets round the label: r'(.+)_\\d+\\.jpg'.")
+    pattern = check_pattern("label_pattern", label_pattern, r"(.+)_\d+\.jpg")
     parts: dict[str | None, list[str]] = {"train": list(root.files), "valid": [], "test": []}
     named = {"valid": given.valid, "test": given.test}
     for folder in root.filled:
@@ -266,7 +258,13 @@ def list_folder(
     return listing
 
 
+_EXAMPLES = re.compile(r"(example|sample|demo|preview|doc|figure|screenshot|asset)s?( images?)?")
+
+
 def _inside_wrapper(folder: Folder, classes: Collection[str]) -> Folder | None:
+    rest = [own for own in folder.filled if not _EXAMPLES.fullmatch(" ".join(words_in(own.name)))]
+    if len(rest) == 1 < len(folder.filled) and not {own.name for own in folder.filled} & {*classes}:
+        return rest[0] if len(class_names(rest[0])) > 1 and not role_of(rest[0]) else None
     if len(folder.filled) != 1 or folder.filled[0].name in classes:
         return None
     inner = folder.filled[0]
@@ -322,10 +320,4 @@ def _list_class_source(top: Folder, classes: Collection[str]) -> Listing | None:
         return None
     listing = Listing(folder.path)
     _add_classes(listing, folder, folder.filled, None, ())
-    for file in (place / FILE_NAME for place in (folder.path, folder.path.parent)):
-        if file.is_file():
-            listing.remarks.doubts.append(
-                f"The labels in {folder.path} are read from its folders, without the corrections "
-                f"in {file}. To score with those, use the valid or test loader of an ImageData."
-            )
     return listing

@@ -7,22 +7,23 @@ __all__ = ['role_of', 'is_plain', 'holds_classes', 'unwrapped', 'class_names', '
            'find_layout']
 
 # %% ../../../nbs/data/sources/layouts.ipynb #0ae8e51e
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from ..doubts import Remarks, some
-from .listing import roles_in
+from .listing import role_in
 from .walking import Folder
 
 # %% ../../../nbs/data/sources/layouts.ipynb #d6b4ca69
 _PLAIN_NAMES = {"train", "training", "val", "valid", "validation", "test"}
+_WRAPPERS = {"data", "dataset", "images", "photos", "classes"}
 
 
 def role_of(folder: Folder) -> str | None:
     """The one split that the folder's name mentions, if it does."""
-    roles = roles_in(folder.name)
-    return roles.pop() if len(roles) == 1 else "train" if roles == {"train", "valid"} else None
+    return role_in(folder.name)
 
 
 def is_plain(folder: Folder) -> bool:
@@ -150,32 +151,44 @@ def find_layout(root: Folder, given: Layout, classes: Collection[str], remarks: 
     return layout
 
 # %% ../../../nbs/data/sources/layouts.ipynb #112f5e7f
+_CLASS_NUMBER = re.compile(r"(class|label|category|grade|digit|stage|c)?[ _-]?\d{1,3}|n\d{8}")
+
+
+def _may_be_classes(folder: Folder) -> bool:
+    """Whether the sub-folders could be classes, and not splits, takes, or images and masks."""
+    names = {name.lower() for name in class_names(folder)} - _PLAIN_NAMES
+    takes = [name for name in names if re.search(r"\d", name) and not _CLASS_NUMBER.fullmatch(name)]
+    return len(names) > max(1, len(takes)) and not names & {"images", "imgs"}
+
+
 def _explain(layout: Layout, classes_given: bool, remarks: Remarks) -> None:
     parts = {"training": layout.train, "validation": layout.valid, "test": layout.test}
     if not all(is_plain(folder) for folders in parts.values() for folder in folders):
         said = "; ".join(f"{part}: {_names(folders)}" for part, folders in parts.items() if folders)
         remarks.notes.append(f"Folders were read as splits ({said}).")
+    twins, nested = [], list(filter(_may_be_classes, layout.rest))
     if layout.train and layout.rest:
+        twins = [] if layout.valid else _twins_of(layout.train[0], layout.train[:1] + layout.rest)
         left_out = f"Folders beside the split were left out: {_names(layout.rest)}."
-        twins = _twins_of(layout.train[0], layout.rest)
-        if twins and not layout.valid:
-            remarks.doubts.append(
-                f"{left_out} {twins[0].name} holds the same class folders as "
-                f"{layout.train[0].name}. Pass valid_folder={twins[0].name!r} or "
-                f"test_folder={twins[0].name!r} to use it, or classes= if the two are classes."
-            )
-        elif not twins and not layout.valid and not layout.test:
-            remarks.doubts.append(f"{left_out} If they are classes, name them in classes=.")
-        else:
+        if layout.valid or layout.test:
             remarks.notes.append(left_out)
-    elif not layout.train and not classes_given and len(layout.rest) > 1:
-        nested = [folder for folder in layout.rest if len(class_names(folder)) > 1]
-        nested = [folder for folder in nested if not all(map(is_plain, folder.filled))]
-        nested = [folder for folder in nested if "images" not in class_names(folder)]  # and masks
-        if nested and (twins := _twins_of(nested[0], nested[1:])):
-            remarks.doubts.append(
-                f"{_names([nested[0], *twins])} were read as classes, but hold the same folders "
-                f"({some(sorted(class_names(nested[0])))}). If they are splits, pass "
-                f"valid_folder={twins[-1].name!r} or test_folder={twins[-1].name!r}. If they are "
-                "classes, name them in classes=."
+        else:
+            remarks.doubts.append(f"{left_out} If they are classes, name them in classes=.")
+    elif nested and not classes_given:
+        twins = _twins_of(nested[0], nested)
+        sizes = {folder: sum(1 for _ in folder.images()) for folder in layout.rest}
+        is_most = (
+            sizes[nested[0]] >= 0.8 * sum(sizes.values()) or nested[0].name.lower() in _WRAPPERS
+        )
+        if len(nested) == 1 < len(sizes) and is_most:
+            raise ValueError(
+                f"The classes may be {_names(layout.rest)}, or the folders in {nested[0].path}. "
+                "Open that folder, or name the classes in classes=."
             )
+    if len(twins) > 1:
+        last = min(twins[::-1], key=lambda own: (own in layout.train, len([*own.images()]))).name
+        raise ValueError(
+            f"{_names(twins)} hold the same folders ({some(sorted(class_names(twins[0])))}). If "
+            f"they are splits, pass valid_folder={last!r}, test_folder={last!r} or "
+            f"exclude={[last]}. If they are classes, pass classes={[f.name for f in twins][:20]}."
+        )

@@ -23,7 +23,7 @@ def list_split_files(root: StrPath, files: dict[str, StrPath], encoding: str | N
     listing, sides = Listing(found.root), dict[str, str]()
     for split, file in files.items():
         before = len(sides)
-        for line, text in enumerate(read_text(file, encoding).split("\n"), start=1):
+        for line, text in enumerate(read_text(file, encoding)[0].split("\n"), start=1):
             name = text.strip().rstrip(",;\t").removeprefix('"').removesuffix('"').strip()
             if not name:
                 continue

@@ -16,26 +16,31 @@ from typing import Literal
 
 import pandas as pd
 
+from ...core.arguments import check_choice
 from ...core.files import StrPath
-from ..doubts import Remarks
+from ..doubts import some
 from imgtoolkit.data.sources.columns import (
     LABEL_NAMES,
     PATH_NAMES,
     SPLIT_NAMES,
     as_flag,
     choose_column,
+    group_columns,
     holding,
+    is_blank,
     named,
     read_splits,
     split_columns,
 )
+from .corrections_file import FILE_NAME
 from .folders import existing_folder
 from .labels import is_indicator, read_label_column, read_label_columns
-from .listing import Labels, Listing, roles_in, words_in
+from .listing import Labels, Listing, role_in, roles_in, words_in
 from .names import FileFinder
 from imgtoolkit.data.sources.spreadsheets import (
     Table,
     column_key,
+    stacked,
     table_from_file,
     table_from_frame,
 )
@@ -50,15 +55,19 @@ class Columns:
         path_column: The column of file names. By default, the one that holds them.
         label_column: The column of labels, or a list of one-hot or multi-hot columns.
         valid_column: The column that gives the split, or False if none does.
-        group_column: Images that share a value here, such as a patient, stay on one side.
-        label_sep: What separates an image's labels in one cell. It makes the data multi-label.
+        group_column: Images that share a value here stay on one side. By default a column that
+            names a patient, a lesion or the like. False keeps no images together.
+        label_sep: What separates an image's labels in one cell, which makes the data multi-label.
+            False if each cell is one label, whatever it holds.
+        minus_one: What −1 means in columns of 1 and 0: "absent" or "present".
     """
 
     path_column: str | None = None
     label_column: str | int | Sequence[str] | None = None
     valid_column: str | Literal[False] | None = None
-    group_column: str | None = None
-    label_sep: str | None = None
+    group_column: str | Literal[False] | None = None
+    label_sep: str | Literal[False] | None = None
+    minus_one: Literal["absent", "present"] | None = None
 
     @property
     def hot_columns(self) -> list[str] | None:
@@ -137,19 +146,27 @@ def _no_images(path: str, reason: str) -> ValueError:
     )
 
 
-def _find_files(table: Table, at: int, finder: FileFinder, listing: Listing) -> Table:
-    """`table` with full paths in column `at`, less the rows that name no file, such as a total."""
-    names = table.columns[at]
+def _find_files(table: Table, finder: FileFinder, given: Columns, listing: Listing) -> Table:
+    """`table` with full paths first, less the rows that name no file, such as a total."""
+    taken = named(table, given.keys)
+    by_name = [i for i in named(table, PATH_NAMES) if i not in taken]
+    guesses = [holding(table, has_image_suffix), by_name, [0] * (table.header[0] == "0")]
+    if given.path_column is None and not (guesses[0] or guesses[2] or len(by_name) == 1):
+        found = [i for i in holding(table, finder.knows) if table.header[i] and i not in taken]
+        guesses = [[i for i in found if 2 * len({*table.columns[i]}) > len(table.lines)], by_name]
+    names = table.columns[at := choose_column(table, "path_column", given.path_column, *guesses)]
     paths = finder.find_all(names, listing.remarks)
     for row in (row for row, path in enumerate(paths) if path is None):
         _refuse_line_breaks(table, row, [names[row]])
         reason = f"there is no such file ({table.place(row)})"
-        listing.skipped.append((f"{listing.root}{os.sep}{names[row]}", reason))
+        listing.skipped.append((f"{finder.root}{os.sep}{names[row]}", reason))
     if not any(paths):
         raise _no_images(*listing.skipped[0])
-    columns = [list(compress(cells, paths)) for cells in table.columns]
-    columns[at] = list(filter(None, paths))
-    return replace(table, columns=columns, lines=list(compress(table.lines, paths)))
+    header, columns = list(table.header), [list(compress(own, paths)) for own in table.columns]
+    del header[at], columns[at]
+    lines, sides = (list(compress(own, paths)) for own in (table.lines, table.sides))
+    columns = [list(filter(None, paths)), *columns]
+    return replace(table, header=["", *header], columns=columns, lines=lines, sides=sides)
 
 
 def _add_rows(
@@ -179,64 +196,42 @@ def _add_rows(
         listing.remarks.notes.append(f"Rows that repeat a file were merged: {repeats}.")
 
 
-def _doubt_groups(table: Table, columns: Iterable[int], remarks: Remarks) -> None:
-    for i in columns:
-        name, cells = table.header[i], [cell for cell in table.columns[i] if cell]
-        is_id = re.fullmatch(
-            "(patient|lesion|subject|participant)(id|no|number)?", column_key(name)
-        )
-        if is_id and 1 < len(set(cells)) < len(cells):
-            remarks.doubts.append(
-                f"Several images share a {name}, and the split may put them on both sides, which "
-                f"flatters validation. Pass group_column={name!r}."
-            )
-            return
-
-
-def _are_distinct(cells: Sequence[str]) -> bool:
-    return 2 * len(set(cells)) > len(cells)
-
-
-def _list_table(
-    table: Table, finder: FileFinder, given: Columns, classes: Sequence[str] | None
+def _read_rows(
+    table: Table, listing: Listing, given: Columns, classes: Sequence[str] | None
 ) -> Listing:
-    listing = Listing(finder.root)
-    remarks, taken = listing.remarks, named(table, given.keys)
-    by_name = [i for i in named(table, PATH_NAMES) if i not in taken]
-    headless = [0] if table.header[0] == "0" else []
-    with_files = holding(table, has_image_suffix)
-    guesses = [with_files, by_name, headless]
-    if given.path_column is None and not (with_files or headless or len(by_name) == 1):
-        found = [i for i in holding(table, finder.knows) if table.header[i] and i not in taken]
-        guesses = [[i for i in found if _are_distinct(table.columns[i])], by_name]
-    path = choose_column(table, "path_column", given.path_column, *guesses)
-    table = _find_files(table, path, finder, listing)
-    nameless = [i for i, name in enumerate(table.header) if re.fullmatch(r"(Unnamed: 0.*)?", name)]
-    free = [i for i in range(len(table.header)) if i not in (path, *taken, *nameless)]
+    check_choice("minus_one", given.minus_one, ("absent", "present", None))
+    remarks = listing.remarks
+    taken, labels_named = named(table, given.keys), named(table, LABEL_NAMES)
+    free = [i for i, name in enumerate(table.header) if not re.fullmatch(r"(Unnamed: 0.*)?", name)]
+    free, splits = [i for i in free if i not in taken], []
     if given.valid_column:
         splits = [choose_column(table, "valid_column", given.valid_column)]
-    elif given.valid_column is False:
-        splits = []
-    else:
-        splits = split_columns(
-            table, [i for i in free if i not in named(table, LABEL_NAMES)], remarks
-        )
-        if given.label_column is None and not named(table, LABEL_NAMES):
+    elif given.valid_column is None and not table.sides:
+        splits = split_columns(table, [i for i in free if i not in labels_named])
+        if given.label_column is None and not labels_named:
             splits = [i for i in splits if not _is_a_class(table, i, free, splits)]
     sides = read_splits(table, splits, remarks, chosen=bool(given.valid_column))
-    deciding = [side != "test" for side in sides]
-    at = _label_columns(table, given, [i for i in free if i not in splits])
+    if table.sides and given.valid_column is None:
+        is_split = "valid" in table.sides
+        sides = [side if is_split or side == "test" else None for side in table.sides]
+    if given.group_column and "valid" not in sides:  # it asks for a split to be drawn
+        sides = [side if side == "test" else None for side in sides]
+    deciding, free = [side != "test" for side in sides], [i for i in free if i not in splits]
+    ids = [i for i in group_columns(table, free) if not is_indicator(table.columns[i])]
+    at = _label_columns(table, given, [i for i in free if i not in ids] or free)
     if isinstance(at, list):
-        labels = read_label_columns(table, at, deciding, remarks)
+        labels = read_label_columns(table, at, deciding, given.minus_one, remarks)
     else:
-        labels = read_label_column(table, at, given.label_sep, classes, deciding, remarks)
-    groups = []
-    if given.group_column is not None:
-        groups = table.columns[choose_column(table, "group_column", given.group_column)]
-    elif None in sides:
-        _doubt_groups(table, [i for i in free if i != at], remarks)
+        labels = read_label_column(
+            table, at, given.label_sep, classes, deciding, given.minus_one, remarks
+        )
+    ids = [i for i in ids if i != at and given.group_column is None]
+    ids += [choose_column(table, "group_column", given.group_column)] if given.group_column else []
+    rows = zip(*(table.columns[i] for i in ids), strict=True)
+    groups = [next((cell for cell in row if not is_blank(cell)), "") for row in rows]
+    listing.group_column = some(table.header[i] for i in ids) or given.group_column
     listing.multi_label, listing.classes = labels.multi_label, labels.classes
-    _add_rows(listing, table, zip(table.columns[path], labels.rows, sides, strict=True), groups)
+    _add_rows(listing, table, zip(table.columns[0], labels.rows, sides, strict=True), groups)
     return listing
 
 
@@ -244,7 +239,25 @@ def list_dataframe(
     frame: pd.DataFrame, root: StrPath, given: Columns, classes: Sequence[str] | None = None
 ) -> Listing:
     """The labelled images that a DataFrame names, with paths taken from `root`."""
-    return _list_table(table_from_frame(frame), FileFinder(existing_folder(root)), given, classes)
+    listing = Listing(existing_folder(root))
+    table = _find_files(table_from_frame(frame), FileFinder(listing.root), given, listing)
+    return _read_rows(table, listing, given, classes)
+
+# %% ../../../nbs/data/sources/tables.ipynb #902267de
+def _held_out_tables(file: Path) -> dict[str, Path]:
+    """The validation and test tables that go with a training table."""
+
+    def rest(path: Path) -> list[str]:
+        return [word for word in re.split(r"[\W_]+", path.name.lower()) if not roles_in(word)]
+
+    found = {}
+    for part in [path for path in (file, file.parent) if roles_in(path.name) == {"train"}][:1]:
+        for other in sorted(part.parent.iterdir()):
+            if (role := role_in(other.name)) and role != "train" and rest(other) == rest(part):
+                for table in [other] if part == file else other.glob(f"*{file.suffix}"):
+                    if rest(table) == rest(file):
+                        found[role] = table
+    return found
 
 
 def list_table_file(
@@ -257,13 +270,42 @@ def list_table_file(
     encoding: str | None = None,
 ) -> Listing:
     """The labelled images that a table names, with paths taken from `root` or else its folder."""
-    if not Path(file).expanduser().is_file():
+    if not (csv := absolute(file)).is_file():
         raise FileNotFoundError(f"There is no file {file}. For a folder, use from_folder.")
-    finder = FileFinder(existing_folder(absolute(file).parent if root is None else root))
+    listing = Listing(start := existing_folder(csv.parent if root is None else root))
     names = [*given.keys, *PATH_NAMES, *LABEL_NAMES, *SPLIT_NAMES]
-    table = table_from_file(file, names, finder.knows, sep, encoding)
-    listing = _list_table(table, finder, given, classes)
+
+    def read(path: Path, side: str) -> Table:
+        finder = FileFinder(_beside(start, side))
+        table = table_from_file(
+            path, names, finder.knows, sep, encoding, given.label_sep is not None
+        )
+        return _find_files(table, finder, given, listing)
+
+    tables = {"train": (table := read(csv, "train"))}
+    is_alone = (
+        table.sides or given.valid_column is not None or named(table, SPLIT_NAMES - {"train"})
+    )
+    for side, path in ({} if is_alone else _held_out_tables(csv)).items():
+        try:
+            tables[side] = read(path, side)
+            listing.remarks.notes.append(f"The {side} split was read from {path}.")
+        except ValueError as error:
+            if side == "valid":
+                raise ValueError(
+                    f"{error} To do without {path}, pass valid_column=False."
+                ) from None
+            listing.remarks.notes.append(f"{path} was not read as a test set. {error}")
+    if len(tables) > 1 and role_in(start.name) == "train" and not (start / FILE_NAME).exists():
+        listing.root = start.parent
+    listing = _read_rows(stacked(tables) if len(tables) > 1 else table, listing, given, classes)
     columns = asdict(replace(given, label_column=given.hot_columns or given.label_column))
-    places = {"csv": absolute(file), "root": finder.root}
-    listing.call = ("from_csv", places | columns | {"sep": sep, "encoding": encoding})
+    arguments = {"csv": csv, "root": start, "sep": sep, "encoding": encoding}
+    listing.call = "from_csv", arguments | columns
     return listing
+
+
+def _beside(folder: Path, side: str) -> Path:
+    """Where the images of `side` are, if those of training are in `folder`."""
+    others = sorted(folder.parent.iterdir()) if side != "train" == role_in(folder.name) else []
+    return next((own for own in others if role_in(own.name) == side and own.is_dir()), folder)

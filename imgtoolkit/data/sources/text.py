@@ -18,7 +18,7 @@ _ENCODINGS = [
     "ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be",
     "cp1252",
 ]  # fmt: skip
-_REMEDY = "save it as UTF-8, or pass its encoding=, such as 'cp1251', 'shift_jis' or 'mac_roman'"
+_REMEDY = "save it as UTF-8, or pass its encoding=, such as 'utf-8', 'cp1251' or 'shift_jis'"
 
 
 def read_bytes(path: StrPath) -> bytes:
@@ -29,8 +29,8 @@ def read_bytes(path: StrPath) -> bytes:
     return file.read_bytes()
 
 
-def read_text(path: StrPath, encoding: str | None = None) -> str:
-    """The file's text, with `\\n` line ends and no byte-order mark."""
+def read_text(path: StrPath, encoding: str | None = None) -> tuple[str, str]:
+    """The file's text, with `\\n` line ends and no byte-order mark, and its encoding."""
     from charset_normalizer import from_bytes
 
     data = read_bytes(path)
@@ -38,27 +38,19 @@ def read_text(path: StrPath, encoding: str | None = None) -> str:
         raise ValueError(
             f"{path} is a workbook or an archive, not text. Save it as CSV, or unpack it."
         )
-    match = from_bytes(
-        data,
-        cp_isolation=[encoding] if encoding else _ENCODINGS,
-        steps=1,
-        chunk_size=12,
-        threshold=100,
-        preemptive_behaviour=False,
-    ).best()
-    if match is None:
-        raise ValueError(f"{path} is not {encoding or 'Unicode'} text: {_REMEDY}.")
-    text = re.sub(r"\r+\n?", "\n", str(match).lstrip("\ufeff").rstrip("\x1a\0"))
-    if not encoding and not match.encoding.startswith(("ascii", "utf")):
-        sample = re.search(r"\w{0,20}[^\0-\x7f][^\s,;]{0,20}", text)
-        warn(
-            f"{path} is not Unicode, and was read as {match.encoding} (Windows-1252), which gives "
-            f"{sample[0] if sample else text[:20]!r}. If that is wrong, {_REMEDY}."
+    try:
+        found = encoding or getattr(
+            from_bytes(data, cp_isolation=_ENCODINGS).best(), "encoding", ""
         )
+        text = re.sub(r"\r+\n?", "\n", data.decode(found).lstrip("\ufeff").rstrip("\x1a\0"))
+    except (LookupError, UnicodeError):
+        raise ValueError(f"{path} is not {encoding or 'Unicode'} text: {_REMEDY}.") from None
+    if found == "cp1252" != encoding and (sample := re.search(r"\w*[^\0-\x7f][^\s,;]*", text)):
+        warn(f"{path} was read as cp1252, giving {sample[0]!r:.50}. If that is wrong, {_REMEDY}.")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(
             f"{path}, line {line}, has a NUL character, so the file may be damaged. "
             "Check that line, and save the file as UTF-8."
         )
-    return text
+    return text, found
