@@ -43,6 +43,9 @@ def write_images(folder, numbers):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--counts", type=int, nargs="+", default=[30_000, 300_000])
+parser.add_argument(
+    "--epochs", type=int, default=2, help="after opening again; 0 times only opening"
+)
 parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
 args = parser.parse_args()
 
@@ -52,7 +55,8 @@ if args.child:
 print(hardware())
 for count in args.counts:
     with tempfile.TemporaryDirectory() as scratch:
-        turns = [("first", range(count), 0), ("again", [], 2), ("one more image", [count], 1)]
+        turns = [("first", range(count), 0), ("again", [], args.epochs)]
+        turns += [("one more image", [count], min(1, args.epochs))]
         for turn, new, epochs in turns:
             write_images(f"{scratch}/data", new)
             print(f"{count:,} files, {turn}: ", end="", flush=True)

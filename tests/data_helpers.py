@@ -4,6 +4,7 @@ import warnings
 import zlib
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import imgtoolkit as itk
@@ -34,6 +35,13 @@ def heard(make, *arguments, **options):
         warnings.simplefilter("always")
         data = make(*arguments, **{"size": 16, "backend": "torch"} | options)
     return data, "\n".join(str(w.message) for w in caught if w.category is itk.DataWarning)
+
+
+def refusal(make, *arguments, **options):
+    """The text of the `ValueError` that opening the data must raise."""
+    with pytest.raises(ValueError) as caught:
+        heard(make, *arguments, **options)
+    return str(caught.value)
 
 
 def quietly(make, *arguments, **options):

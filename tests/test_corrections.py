@@ -95,13 +95,12 @@ def test_every_constructor_and_the_test_set(root):
     assert rows(opened(root, corrections=False))["blue/0.jpg"][0] == "blue"
 
 
-def test_a_dropped_file_may_be_broken_and_a_folder_to_score_is_not_corrected(root):
+def test_a_dropped_file_may_be_broken_and_a_folder_to_score_is_corrected_too(root):
     (root / "red/1.jpg").write_bytes(b"")
     write(root, "red/1.jpg,drop")
     data = opened(root, on_bad_file="raise")
     assert data.skipped.empty and len(data.frame) == 41
-    with pytest.warns(itk.DataWarning, match="without the corrections"):
-        data.loader_for(root)
+    assert data.loader_for(root).paths == data.frame["path"].tolist()
 
 
 def test_rows_that_do_not_fit_are_named_and_not_applied(root):

@@ -10,7 +10,7 @@ import imgtoolkit as itk
 
 
 def rows(data):
-    return [(os.path.relpath(path, data.root), *rest) for path, *rest in data.frame.to_numpy()]
+    return [(os.path.relpath(path, data.root), *rest) for path, *rest, _ in data.frame.to_numpy()]
 
 
 @pytest.mark.parametrize(("train", "valid"), [("train", "val"), ("Train", "VALIDATION")])

@@ -1,12 +1,15 @@
 """Label tables in the formats and with the conventions that data sets ship with."""
 
 import json
+import re
+import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from data_helpers import heard, quietly, write
+from data_helpers import heard, quietly, refusal, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -68,13 +71,33 @@ def test_more_columns_without_a_header_are_chosen_by_place(root):
     assert quietly(from_csv, file, label_column=1).frame["label"].tolist() == PETS
 
 
-@pytest.mark.parametrize("label", ["niño", "maçã", "Größe", "crème brûlée", "blåbær", "猫", "🐈"])
+@pytest.mark.parametrize("label", ["niño", "Größe", "crème brûlée", "blåbær", "苹果", "🐈"])
 def test_unicode_is_silent_and_another_encoding_is_named(root, label):
     text = "file,label\n" + "".join(f"{name},{label}{i % 2}\n" for i, name in enumerate(FILES))
     for encoding in ["utf-8", "utf-16-le", "utf-32", *["cp1252"] * (label < "Ā")]:
         (root / "text.csv").write_bytes(text.encode(encoding))
         data, said = heard(from_csv, root / "text.csv")
         assert data.classes[0] == f"{label}0" and ("cp1252" in said) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize(
+    ("labels", "encoding"),
+    [
+        (["кошка", "собака"], "cp1251"),
+        (["고양이", "강아지"], "cp949"),
+        (["猫", "狗"], "utf-8"),
+        (["maçã", "limão"], "cp1252"),
+    ],
+)
+def test_text_is_read_as_typed_or_refused(root, labels, encoding):
+    rows = "".join(f"{name},{labels[i % 2]}\n" for i, name in enumerate(FILES))
+    (file := root / "text.csv").write_bytes(f"file,label\n{rows}".encode(encoding))
+    try:
+        data = heard(from_csv, file)[0]
+    except ValueError as error:
+        assert "encoding=" in str(error)
+        data = quietly(from_csv, file, encoding=encoding)
+    assert data.classes == sorted(labels)
 
 
 def test_a_misread_encoding_is_shown_with_its_remedy(root):
@@ -97,8 +120,16 @@ def test_one_hot_and_multi_hot_columns(root, yes, no):
 
 
 def test_uncertain_and_odd_indicators_are_pointed_out(root):
-    data, said = load(root, {"a": [1, 0, -1, 1] * 3, "b": [1, 1, 1, 0] * 3})
-    assert data.frame["label"][2] == ["b"] and "-1 means uncertain" in said
+    columns = {"a": [1, 0, -1, 1] * 3, "b": [1, 1, 1, 0] * 3}
+    with pytest.raises(ValueError, match="minus_one='absent'"):
+        load(root, columns)
+    for meaning, labels in [("absent", ["b"]), ("present", ["a", "b"])]:
+        data, said = load(root, columns, minus_one=meaning)
+        assert data.frame["label"][2] == labels and not said
+        assert itk.ImageData.from_origin(data.origin).frame.equals(data.frame)
+    with pytest.raises(ValueError, match="classes="):
+        load(root, {"label": [1, 0, -1] * 4})
+    assert len(load(root, {"label": [1, 0, -1] * 4}, classes=[0, 1])[0].frame) == 8
     with pytest.raises(ValueError, match=r"line 3: '0\.5' in column 'a'"):
         load(root, {"a": [1, 0.5] * 6, "b": 0}, label_column=["a", "b"])
 
@@ -175,10 +206,38 @@ def test_one_number_is_one_class(root, cells, classes):
         ([0.5, 1.0, 1.5], ""),
     ],
 )
-def test_labels_that_are_no_classes_are_doubted(root, cells, doubt):
-    data, said = load(root, {"label": (cells * 4)[:N]})
-    assert doubt in said and bool(doubt) == bool(said)
-    assert doubt not in load(root, {"label": (cells * 4)[:N]}, classes=data.classes)[1] or not doubt
+def test_labels_that_may_be_no_classes_are_refused(root, cells, doubt):
+    columns = {"label": (cells * 4)[:N]}
+    with pytest.raises(ValueError, match=re.escape(doubt)) if doubt else nullcontext():
+        assert not load(root, columns)[1]
+    assert len(load(root, columns, classes=cells)[0].frame) == N
+
+
+def test_labels_joined_by_a_bar_are_several(root):
+    data, said = load(root, {"label": ["Mass", "Edema|Mass", "Edema"] * 4})
+    assert data.multi_label and data.frame["label"][1] == ["Edema", "Mass"] and not said
+    assert (
+        len(load(root, {"label": ["Mass", "Edema|Mass", "Edema"] * 4}, label_sep=False)[0].classes)
+        == 3
+    )
+
+
+def test_a_sheet_or_a_table_for_each_split(tmp_path):
+    parts = {"train": slice(0, 6), "valid": slice(6, 9), "test": slice(9, 12)}
+    frame = pd.DataFrame({"filename": FILES, **hot(PETS, PETS)})
+    with pd.ExcelWriter(book := write(tmp_path / "book", *FILES) / "labels.xlsx") as writer:
+        pd.DataFrame({"About": ["Pets"]}).to_excel(writer, sheet_name="Notes")
+        for split, rows in parts.items():
+            frame[rows].to_excel(writer, sheet_name=split.title(), index=False)
+            frame[rows].to_csv(write(tmp_path / split, *FILES[rows]) / "_classes.csv", index=False)
+    for file in (book, tmp_path / "train/_classes.csv"):
+        data = quietly(from_csv, file)
+        assert data.frame["split"].tolist() == ["train"] * 6 + ["valid"] * 3
+        assert [*data.frame["label"], *data.test_frame["label"]] == PETS
+        assert itk.ImageData.from_origin(data.origin).frame.equals(data.frame)
+    assert "_classes.csv has their labels" in refusal(
+        itk.ImageData.from_folder, shutil.move(book.parent, tmp_path / ".book").parent
+    )
 
 
 FIRST = [1] * 9 + [0] * 3
@@ -206,10 +265,10 @@ def test_a_flag_is_read_as_its_name_says(root, columns):
 
 def test_an_unclear_flag_is_neither_used_nor_ignored(root):
     columns = {"label": PETS, "has_train": FIRST}
-    assert "valid_column='has_train'" in load(root, columns)[1]
     assert not load(root, columns, valid_column=False)[1]
-    assert "is_train" in load(root, {"label": PETS, "split": FIRST})[1]
     for columns, message in [
+        ({"has_train": FIRST}, "valid_column='has_train'"),
+        ({"split": FIRST}, "is_train"),
         ({"train_test": FIRST}, "unclear"),
         ({"train": FIRST, "val": FIRST}, "valid_column="),
     ]:
@@ -292,7 +351,8 @@ def test_spaced_columns_keep_their_meaning(root):
     data = quietly(from_csv, file, label_column=["Bald", "Young"])
     assert data.frame["label"].tolist()[5:8] == [["Young"], ["Bald"], []]
     file.write_text("\n".join(f"{name} {i % 2 + 5} 2 {i % 2}" for i, name in enumerate(FILES)))
-    assert "sep=' ' and label_column=1" in heard(from_csv, file)[1]
+    assert "label_column=1" in refusal(from_csv, file)
+    assert quietly(from_csv, file, label_column=1).classes == ["5", "6"]
     assert quietly(from_csv, file, sep=" ", label_column=1).classes == ["5", "6"]
 
 

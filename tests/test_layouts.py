@@ -1,13 +1,15 @@
 """Folders in the shapes that data sets ship in, the test set, and the doubts that are raised."""
 
 import os
+import re
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from data_helpers import fill, heard, quietly, write
-from PIL import Image
+from data_helpers import fill, heard, quietly, refusal, write
+from PIL import Image, ImageFilter
 
 import imgtoolkit as itk
 
@@ -65,7 +67,7 @@ def sources(data):
 def test_splits_are_found_by_their_contents(tmp_path, folders, options, expected):
     data = quietly(from_folder, fill(tmp_path, *folders), **options)
     assert data.classes == ["cat", "dog"] and ",".join(sources(data)) == expected
-    assert all(f"/{label}/" in path for path, label, _ in data.frame.to_numpy())
+    assert all(f"/{label}/" in path for path, label, *_ in data.frame.to_numpy())
     again = itk.ImageData.from_origin(data.origin)
     assert again.frame.equals(data.frame) and sources(again) == sources(data)
 
@@ -94,21 +96,40 @@ def test_a_class_may_be_named_like_a_split(tmp_path, folders, parents):
         (pets("A", "B"), {"valid_folder": "B"}, "cat dog"),
         (pets("A", "B"), {"classes": ["B", "A"]}, "B A"),
         (pets("train", "other"), {"test_folder": "other"}, "cat dog"),
+        (pets("images", "masks"), {"exclude": ["masks"]}, "cat dog"),
+        (
+            ["test_tube", "train_set"],
+            {"classes": ["test_tube", "train_set"]},
+            "test_tube train_set",
+        ),
+        (["cat", "dog", "unlabeled"], {"exclude": ["unlabeled"]}, "cat dog"),
+        (["cat", "dog", "test_images"], {"exclude": ["test_images"]}, "cat dog"),
+        (["cat/images", "cat/masks", "dog/images"], {"exclude": ["masks"]}, "cat dog"),
+        (["gloves", "masks"], {"classes": ["gloves", "masks"]}, "gloves masks"),
+        ([*pets("images"), "extra"], {"classes": ["extra", "images"]}, "extra images"),
+    ],
+)
+def test_a_refusal_names_a_remedy_that_ends_it(tmp_path, folders, remedy, classes):
+    ((name, value),) = remedy.items()
+    said = refusal(from_folder, fill(tmp_path, *folders))
+    assert (f"{name}=" if name == "classes" else f"{name}={value!r}") in said
+    assert quietly(from_folder, tmp_path, **remedy).classes == classes.split()
+
+
+def test_classes_are_found_one_level_down_beside_examples(tmp_path):
+    data = quietly(from_folder, fill(tmp_path, *pets("Dataset"), "Examples"))
+    assert data.classes == ["cat", "dog"] and "inside Dataset" in data.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("folders", "remedy", "classes"),
+    [
         (pets("data", "test"), {"classes": ["data", "test"]}, "data test"),
         (["bus", "train/steam", "train/diesel"], {"classes": ["bus", "train"]}, "bus train"),
         (["exam", "essay", "test"], {"classes": ["essay", "exam", "test"]}, "essay exam test"),
         ([*pets("train"), "val/images"], {"test_folder": "val"}, "cat dog"),
         ([*pets("train"), "val"], {"test_folder": "val"}, "cat dog"),
-        (pets("images", "masks"), {"exclude": ["masks"]}, "cat dog"),
         ([*pets("train"), "train/test"], {"classes": ["cat", "test"]}, "cat test"),
-        (
-            ["test_tube", "train_track"],
-            {"classes": ["test_tube", "train_track"]},
-            "test_tube train_track",
-        ),
-        (["cat", "dog", "unlabeled"], {"exclude": ["unlabeled"]}, "cat dog"),
-        (["cat", "dog", "test_images"], {"exclude": ["test_images"]}, "cat dog"),
-        (["cat/images", "cat/masks", "dog/images"], {"exclude": ["masks"]}, "cat dog"),
     ],
 )
 def test_a_doubt_names_a_remedy_that_ends_it(tmp_path, folders, remedy, classes):
@@ -118,14 +139,39 @@ def test_a_doubt_names_a_remedy_that_ends_it(tmp_path, folders, remedy, classes)
     assert quietly(from_folder, tmp_path, **remedy).classes == classes.split()
 
 
-@pytest.mark.parametrize(("mask", "pattern"), [("{}/{}_mask.png", "*_mask*"), ("{}/m/{}.png", "m")])
-def test_masks_show_by_their_pixels(tmp_path, mask, pattern):
-    fill(tmp_path, "cat", "dog")
-    for i, (name, number) in enumerate((name, n) for name in ("cat", "dog") for n in range(5)):
-        (file := tmp_path / mask.format(name, number)).parent.mkdir(exist_ok=True)
-        Image.fromarray(np.tri(36, k=i, dtype=np.uint8)).save(file)
-    assert f"exclude=[{pattern!r}]" in heard(from_folder, tmp_path)[1]
-    assert len(quietly(from_folder, tmp_path, exclude=pattern).frame) == 10
+@pytest.mark.parametrize(
+    "mask", ["{}/{}_mask.png", "{}/m/{}.png", "{}/{}.png", "{}/masks/{}.jpg", "{}/gt_{}.bmp"]
+)
+@pytest.mark.parametrize("blur", [0, 0.6])
+def test_masks_are_left_out_wherever_a_folder_is_read(tmp_path, mask, blur):
+    blur *= "/m/" not in mask
+    for split, name, number in product(("train", "test"), ("cat", "dog"), range(5)):
+        write(tmp_path, f"{split}/{name}/{number}.jpg")
+        (file := tmp_path / split / mask.format(name, number)).parent.mkdir(exist_ok=True)
+        shape = Image.fromarray(255 * np.tri(36, k=number, dtype=np.uint8))
+        shape.filter(ImageFilter.GaussianBlur(blur)).save(file)
+    data = quietly(from_folder, tmp_path)
+    assert "Masks of other images were left out: 10" in data.notes[0]
+    for loader in (data.train, data.valid, data.test, data.loader_for(tmp_path / "test")):
+        assert all(re.search(r"(cat|dog)/\d\.jpg$", path) for path in loader.paths)
+    assert len(data.frame) == len(data.test.paths) == 10
+
+
+def test_drawings_beside_photos_of_the_same_names_are_no_masks(tmp_path):
+    write(tmp_path, *(f"photo/{i}.png" for i in range(5)))
+    (tmp_path / "drawing").mkdir()
+    for i in range(5):
+        Image.fromarray(255 * np.tri(36, k=9 * i - 20, dtype=np.uint8)).save(
+            tmp_path / f"drawing/{i}.png"
+        )
+    assert len(quietly(from_folder, tmp_path).frame) == 10
+
+
+def test_a_class_that_was_typed_in_two_cases_is_one(tmp_path):
+    data = quietly(from_folder, fill(tmp_path, "train/cat", "train/Dog", "val/Cat", "val/Dog"))
+    assert data.classes == ["Dog", "cat"] and "Cat as cat" in data.notes[0]
+    assert data.loader_for(tmp_path / "val").classes == data.classes
+    assert quietly(from_folder, tmp_path, classes=["CAT", "dog"]).counts["valid"].tolist() == [5, 5]
 
 
 def test_labels_from_file_names(tmp_path):
@@ -159,10 +205,11 @@ def test_the_test_set_is_read_late_and_never_shapes_training(tmp_path):
     data = quietly(from_folder, tmp_path, backend="auto")
     assert data.frame.equals(alone.frame) and data.options == alone.options and data.skipped.empty
     assert torch.equal(next(iter(data.train))[0], next(iter(alone.train))[0])
-    with pytest.warns(itk.DataWarning, match=r"(?s)Skipped 6 of 17.*4000"):
+    with pytest.warns(itk.DataWarning, match="Skipped 7 of 17"):
         assert data.test.classes == ["ant", "bee", "cow"]
     labels = [data.classes[y] for _, ys in data.test for y in ys]
-    assert labels == data.test_frame["label"].tolist() == ["cow"] * 5 + ["ant"] * 6
+    assert labels == data.test_frame["label"].tolist() == ["cow"] * 5 + ["ant"] * 5
+    assert data.skipped["reason"].str.contains("from 4000 to 4000").sum() == 1
     assert "training has no class yak" in set(data.skipped["reason"])
     assert data.show_batch(2, split="test").captions == ["cow", "cow"]
 
@@ -173,7 +220,7 @@ def test_doubts_reach_a_script_once_and_point_at_its_line(tmp_path, monkeypatch)
         data = from_folder(tmp_path)
         list(data.train), data._repr_html_()
     assert len(caught) == 1 and caught[0].filename == __file__
-    assert "balance=True" in str(caught[0].message) and "letter case" in str(caught[0].message)
+    assert "balance=True" in str(caught[0].message)
     assert "smaller size" in data.notes[0] and data.notes[0] in data.warnings
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")

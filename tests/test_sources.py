@@ -13,7 +13,7 @@ from helpers import noisy_folder, numbered_folder, save
 
 import imgtoolkit as itk
 from imgtoolkit.core.files import spreadsheet_text
-from imgtoolkit.data import parts
+from imgtoolkit.data.splitting import sides as settling
 
 
 def same_batches(one, other):
@@ -84,6 +84,8 @@ def test_a_remembered_split_is_the_drawn_one(photos, monkeypatch):
     cases = [
         (frame, {}),
         (frame, {"seed": 1}),
+        (frame, {"seed": 1, "group_pattern": r"(\d)\."}),
+        (frame.assign(patient=frame.index // 2), {"seed": 1}),
         (frame, {"seed": 1, "valid_fraction": 0.5}),
         (frame.assign(label=[*"ab"] * 21), {"seed": 1, "valid_fraction": 0.5}),
         (frame[::-1].assign(label=[*"ab"] * 21), {"seed": 1, "valid_fraction": 0.5}),
@@ -94,9 +96,10 @@ def test_a_remembered_split_is_the_drawn_one(photos, monkeypatch):
         return [data.frame["split"].tolist() for data in opened]
 
     drawn = splits(cases)
-    monkeypatch.setattr(parts, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(settling, "_WORTH_REMEMBERING", 0)
     assert splits(cases) == drawn
-    monkeypatch.delattr(parts, "draw_split")
+    monkeypatch.delattr(settling, "draw_split")
+    monkeypatch.delattr(settling, "find_groups")
     assert splits(cases[-1:]) == drawn[-1:]
 
 

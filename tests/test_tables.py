@@ -26,7 +26,7 @@ def load(root, content, **options):
 
 
 def rows(data):
-    return [(Path(path).name, *rest) for path, *rest in data.frame.to_numpy()]
+    return [(Path(path).name, *rest) for path, *rest, _ in data.frame.to_numpy()]
 
 
 @given(
@@ -51,7 +51,7 @@ def test_any_way_of_saving_gives_the_same(root, sep, newline, encoding, above, f
 )
 def test_labels_survive_pandas_own_writer(root, labels):
     frame = pd.DataFrame({"file": ["in/a.jpg", "in/b.png", "in/c.jpg"], "class": labels})
-    assert load(root, frame.to_csv(index=False)).frame["label"].tolist() == labels
+    assert load(root, frame.to_csv(index=False), label_sep=False).frame["label"].tolist() == labels
 
 
 @pytest.mark.parametrize(

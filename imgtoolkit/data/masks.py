@@ -31,7 +31,8 @@ _WORD = r"masks?|seg|segmentation|segmented|gt|labels?|anno(?:tation)?"
 _NAME = re.compile(
     rf"((?:{_WORD})[_. -])?(.*?)(?:([_. -](?:{_WORD}))(?:_?\d+)?)?(\.\w+)", re.I | re.S
 )
-_SIGNS, _LOOKED_AT = ("mask", "seg", "gt", "label", "anno", "truth", "trimap"), 12
+_SIGN = re.compile("mask|seg|gt|label|anno|truth|trimap")
+_LOOKED_AT, _UNLIKE = 12, 5  # files of a kind; grey levels
 
 
 def _is_black_and_white(path: str) -> bool:
@@ -44,7 +45,9 @@ def _may_hold_masks(listing: Listing, images: CheckedImages) -> bool:
     if 0 < images.facts["few_colors"].sum() < len(listing.paths):
         return True
     text = "\n".join(listing.paths).replace(str(listing.root), "").lower() + "\n"
-    return any(sign in text for sign in _SIGNS) or 0 < text.count(".png\n") < len(listing.paths)
+    return any(sign in text for sign in _SIGN.pattern.split("|")) or 0 < text.count(".png\n") < len(
+        listing.paths
+    )
 
 
 def _masks(listing: Listing, images: CheckedImages) -> dict[int, int]:
@@ -56,28 +59,30 @@ def _masks(listing: Listing, images: CheckedImages) -> dict[int, int]:
     for row, (path, shape) in enumerate(zip(listing.paths, images.shapes.tolist(), strict=True)):
         above, _, file = path.rpartition(os.sep)
         if name := _NAME.fullmatch(file):
-            kinds[
-                re.sub(r"\d", "", above.rpartition(os.sep)[2]), name[1] or name[3] or "", name[4]
-            ].append(row)
+            folder = re.sub(r"\d", "", above.rpartition(os.sep)[2].lower())
+            kinds[folder, name[1] or name[3] or "", name[4].lower()].append(row)
             twins[name[2], *shape].append(row)
     paired = {row for rows in twins.values() if len(rows) > 1 for row in rows}
-    masks = set[int]()
-    for (folder, word, extension), rows in kinds.items():
-        if rows := [row for row in rows if row in paired]:
-            looks = images.facts["few_colors"][rows]
-            is_marked = word or column_key(folder) in _MASK_FOLDERS
-            if not looks.all() and (is_marked or not extension.lower().startswith(".jp")):
-                chosen = rows[:: 1 + len(rows) // _LOOKED_AT]
-                looks = [
-                    images.facts["few_colors"][i] or _is_black_and_white(listing.paths[i])
-                    for i in chosen
-                ]
-            masks.update(rows if np.mean(looks) > 0.8 else ())
-    found = {}
+    marks, has_jpegs = dict[int, bool](), any(kind[2].startswith(".jp") for kind in kinds)
+    for (folder, word, extension), every in kinds.items():
+        rows, is_marked = (
+            [row for row in every if row in paired],
+            bool(word or _SIGN.search(folder)),
+        )
+        if rows and (is_marked or len(rows) > max(1, 0.8 * len(every))):
+            looks = images.facts["few_colors"][rows].tolist()
+            if not all(looks) and (is_marked or (has_jpegs and not extension.startswith(".jp"))):
+                step = 1 + len(rows) // _LOOKED_AT
+                sample = zip(looks[::step], rows[::step], strict=True)
+                looks = [few or _is_black_and_white(listing.paths[row]) for few, row in sample]
+            marks |= dict.fromkeys(rows if np.mean(looks) > 0.8 else (), is_marked)
+    found, thumbnails = {}, images.thumbnails
     for rows in twins.values():
-        photos = {listing.labels[row]: row for row in rows if row not in masks}
-        for row in masks.intersection(rows) if photos else ():
-            found[row] = photos.get(listing.labels[row], next(iter(photos.values())))
+        photos = {listing.labels[row]: row for row in rows if row not in marks}
+        for row in [row for row in rows if row in marks and photos]:
+            photo = photos.get(listing.labels[row], min(photos.values()) if marks[row] else row)
+            if abs(np.subtract(thumbnails[row], thumbnails[photo], dtype=int)).mean() > _UNLIKE:
+                found[row] = photo
     return found
 
 # %% ../../nbs/data/masks.ipynb #f5628f8b

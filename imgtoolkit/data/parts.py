@@ -7,6 +7,7 @@ __all__ = ['Part', 'check_listing', 'class_names_in', 'respelled', 'copies_among
            'scorable']
 
 # %% ../../nbs/data/parts.ipynb #2ef646bf
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -100,13 +101,15 @@ def respelled(listing: Listing, classes: Sequence[str]) -> Listing:
     new = {
         n: usual[n.casefold()] for n in uses if n not in classes and sum(map(str.isalpha, n)) > 2
     }
+    whole = {n: re.sub(r"^(-?\d+)\.0+$", r"\1", n) for n in uses if n not in classes}
+    new |= {n: number for n, number in whole.items() if number in classes}  # classes=[1.0] says "1"
     if listing.classes or not (
         changes := [f"{a} as {b}" for a, b in sorted(new.items()) if a != b]
     ):
         return listing
     spelt = {own: tuple(dict.fromkeys(new.get(name, name) for name in own)) for own in counts}
     remarks = listing.remarks.copy()
-    remarks.notes.append(f"Labels that differ only in letter case were joined: {some(changes)}.")
+    remarks.notes.append(f"Labels were read in one spelling: {some(changes)}.")
     return replace(listing, labels=[spelt[own] for own in listing.labels], remarks=remarks)
 
 # %% ../../nbs/data/parts.ipynb #82e0f8bd

@@ -159,9 +159,11 @@ def fast_recipe(
     chosen = _choose_1(size) if version == 1 else _choose(size, is_long)
     options, lr = _CHOSEN | chosen.learner | learner_options, 0.02
     epochs = epochs or chosen.epochs
-    data = ImageData.from_folder(folder, **(keywords := {"size": size, **chosen.data, **given}))
+    keywords: dict[str, Any] = {"size": size, **chosen.data, **given}
+    data = ImageData.from_folder(folder, **keywords)
     if data.options.flip and "flip" not in given and data.mirror_classes:
-        data = ImageData.from_folder(folder, **keywords | {"flip": "auto"})
+        keywords["flip"] = "auto"
+        data = ImageData.from_folder(folder, **keywords)
     with preserve_rng():
         seed_everything(seed)
         model = _network_1(data) if version == 1 else _network(data, chosen, epochs)

@@ -49,7 +49,8 @@ def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) ->
         k: x for k, x in read_origin(origin)[1].items() if k in DataOptions.__annotations__
     }
     settled = {"classes": fit.settings["classes"], "corrections": False, "device": device}
-    data = ImageData(recorded, **arguments | settled | {"valid_fraction": None, "keep_split": None})
+    arguments |= settled | {"valid_fraction": None, "keep_split": None}
+    data = ImageData(recorded, **arguments)
     data.origin = origin
     return data
 

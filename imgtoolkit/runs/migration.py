@@ -157,7 +157,7 @@ def split_in_v1(data: ImageData) -> pd.DataFrame:
     table = data.manifest
     labels = [tuple(own) if data.multi_label else (own,) for own in table["label"]]
     listing = Listing(Path(), [*table["path"]], labels, [None] * len(table))
-    sides = draw_split(listing, data.settings.fraction, data.options.seed)
+    sides = pd.Series(draw_split(listing, data.settings.fraction, data.options.seed))
     return table.assign(split=sides, last_split=sides)
 
 

@@ -50,7 +50,7 @@ def _reader_arguments(data_dir: StrPath, split: str) -> dict[str, Any]:
             "Add one, or use ImageData.from_folder."
         )
     found = found.where(side != "test" for side in found.splits)
-    listing, images = check_listing(found, cache_dir(), PipelineOptions().threads, "skip")
+    listing, images, *_ = check_listing(found, cache_dir(), PipelineOptions().threads, "skip")
     training = np.flatnonzero([side != "valid" for side in listing.splits])
     value_range = settle_value_range(images.facts, training, None, listing.remarks)
     listing.remarks.announce()

@@ -65,6 +65,12 @@ class CheckedImages(NamedTuple):
         return np.stack([self.facts["height"], self.facts["width"]], axis=1).astype(np.int64)
 
     @property
+    def thumbnails(self) -> Array:
+        """In grey, N×8×8."""
+        flat = np.ascontiguousarray(self.facts["thumbnail"]).view(np.uint8)
+        return flat.reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+
+    @property
     def digests(self) -> list[str]:
         """A hex hash of each file's bytes."""
         return [value.hex() for value in self.facts["digest"].tolist()]

@@ -82,7 +82,7 @@ _PATCH_GAP, _PER_CONTRAST, _FAINTEST_GRAIN = 5, 0.05, 0.3  # in grey levels
 
 
 def _grey(channels: Array) -> Array:
-    return np.tensordot(np.float32([0.299, 0.587, 0.114]), channels, 1)
+    return np.tensordot(np.array([0.299, 0.587, 0.114], np.float32), channels, 1)
 
 
 def _correlates(a: Array, b: Array, needed: float) -> bool:
@@ -114,9 +114,12 @@ def _same_detail(one: Array, other: Array, is_converted: bool) -> bool:
 
 
 def _same_patches(one: Array, other: Array) -> bool:
-    gaps = abs(_over_patches(one - other, _PATCH, np.add)) / _PATCH**2
-    contrast = np.minimum(_contrast(one, _PATCH + 2), _contrast(other, _PATCH + 2))
-    return bool((gaps <= _PATCH_GAP + _PER_CONTRAST * contrast).all())
+    contrast = np.minimum(*(_contrast(_grey(x), _PATCH + 2) for x in (one, other)))
+    room = (_PATCH_GAP + _PER_CONTRAST * contrast) * _PATCH**2
+    gaps = np.subtract(one, other, dtype=np.float32)
+    # JPEG keeps colours far less exactly than brightness.
+    planes = [_grey(gaps), *((gap - gap.mean()) / 4 for gap in gaps)]
+    return all((abs(_over_patches(plane, _PATCH, np.add)) <= room).all() for plane in planes)
 
 
 def _same_grain(one: Array, other: Array) -> bool:
@@ -151,7 +154,9 @@ class _Judge:
             one, other = (_turned(self._small(row, small), turn) for row, turn in pair)
             if not _same_detail(one, other, is_converted):
                 return False
-            if not _same_patches(*(_grey(_turned(self._squashed(r, large), t)) for r, t in pair)):
+            if not _same_patches(
+                *(_turned(self._squashed(row, large), turn) for row, turn in pair)
+            ):
                 return False
             less, more = sorted(file.stat().st_size for file in files)
             is_saved_alike = not is_converted and less > 0.9 * more
@@ -181,9 +186,8 @@ def find_copies(images: CheckedImages, colors: Colors, threads: int, start: int 
     """
     digests = np.ascontiguousarray(images.facts["digest"]).view("u8")[::2]
     _, distinct, kinds = np.unique(digests, return_index=True, return_inverse=True)
-    first, found, judge = distinct[kinds], [], _Judge(images, colors)
-    thumbnails = np.ascontiguousarray(images.facts["thumbnail"]).view(np.uint8)
-    thumbnails = thumbnails.reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+    first, found, judge = distinct[kinds], list[Array](), _Judge(images, colors)
+    thumbnails = images.thumbnails
     rows = distinct[np.ptp(thumbnails, axis=(1, 2))[distinct] > 2 * _BLANK]
     with ThreadPoolExecutor(threads) as pool:
         for turns in (np.zeros(len(first), int), _turns(thumbnails)):

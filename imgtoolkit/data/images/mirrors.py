@@ -45,7 +45,7 @@ def _features(pixels: Array) -> Array:
     return np.concatenate(parts, axis=1)
 
 # %% ../../../nbs/data/images/mirrors.ipynb #2b4b9807
-_FOLDS, _SHRINKAGE, _LEAST_SHARE = 5, 0.3, 0.15
+_FOLDS, _SHRINKAGE, _LEAST_SHARE = 5, 0.3, 0.1
 
 
 def _held_out_answers(views: Array, labels: Array, n_classes: int) -> Array:

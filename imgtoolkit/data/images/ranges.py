@@ -37,10 +37,15 @@ def _extremes(facts: Array) -> ValueRange:
     return float(facts["low"].min()), float(facts["high"].max())
 
 
+def _lit(facts: Array) -> Array:
+    """Which images are deep, and not all zero, which is black on any scale."""
+    return np.asarray((facts["low"] != 0) | (facts["high"] != 0))
+
+
 def widest_range(facts: Array) -> ValueRange | None:
-    """A range that clips none of the deep images, if any has two values."""
-    deep = facts[["low", "high"]][facts["high"] > facts["low"]]
-    return _extremes(deep) if len(deep) else None
+    """A range that clips none of the deep images, if there are any."""
+    deep = facts[["deep", "low", "high"]][_lit(facts)]
+    return fitting_range(*_extremes(deep), floats=FLOATS in deep["deep"]) if len(deep) else None
 
 
 def settle_value_range(
@@ -72,7 +77,7 @@ def settle_value_range(
 
 def values_seen(facts: Array) -> list[float]:
     """Of the deep images: the lowest value, and the highest of the dimmest and of the brightest."""
-    deep = facts[facts["high"] > facts["low"]]
+    deep = facts[["low", "high"]][_lit(facts)]
     ends = (deep["low"].min(), deep["high"].min(), deep["high"].max()) if len(deep) else ()
     return [float(value) for value in ends]
 
@@ -82,7 +87,7 @@ def out_of_range(
 ) -> list[BadImageError]:
     """The images that would be nearly black or burnt out, as none of the `values_seen` was."""
     errors = []
-    for row in np.flatnonzero(images.facts["high"] > images.facts["low"]).tolist():
+    for row in np.flatnonzero(_lit(images.facts)).tolist():
         kind, low, high = images.facts[["deep", "low", "high"]][row].tolist()
         black, white = value_range or (0, 65535 if kind == INTEGERS else 1 if high <= 1 else 255)
         (lowest, dimmest, highest), span = seen or (black, white, white), white - black

@@ -184,7 +184,7 @@ _MEASURES = {"age", "price", "weight", "height", "length", "angle", "score", "co
 
 def _joined_by(names: Collection[str], separator: str) -> str | None:
     parts = {name: [part.strip() for part in name.split(separator)] for name in sorted(names)}
-    joined = [name for name, own in parts.items() if len(own) > 1]
+    joined = [name for name, own in parts.items() if len(own) > 1 and all(own)]
     made_of_labels = [name for name in joined if all(part in parts for part in parts[name])]
     words = [part for own in parts.values() for part in own]
     varied = len({len(own) for own in parts.values()}) > 1

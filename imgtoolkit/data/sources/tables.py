@@ -150,7 +150,8 @@ def _find_files(table: Table, finder: FileFinder, given: Columns, listing: Listi
     """`table` with full paths first, less the rows that name no file, such as a total."""
     taken = named(table, given.keys)
     by_name = [i for i in named(table, PATH_NAMES) if i not in taken]
-    guesses = [holding(table, has_image_suffix), by_name, [0] * (table.header[0] == "0")]
+    files = holding(table, has_image_suffix)
+    guesses = [[i for i in files if i in by_name] or files, by_name, [0] * (table.header[0] == "0")]
     if given.path_column is None and not (guesses[0] or guesses[2] or len(by_name) == 1):
         found = [i for i in holding(table, finder.knows) if table.header[i] and i not in taken]
         guesses = [[i for i in found if 2 * len({*table.columns[i]}) > len(table.lines)], by_name]
@@ -164,7 +165,7 @@ def _find_files(table: Table, finder: FileFinder, given: Columns, listing: Listi
         raise _no_images(*listing.skipped[0])
     header, columns = list(table.header), [list(compress(own, paths)) for own in table.columns]
     del header[at], columns[at]
-    lines, sides = (list(compress(own, paths)) for own in (table.lines, table.sides))
+    lines, sides = [*compress(table.lines, paths)], [*compress(table.sides, paths)]
     columns = [list(filter(None, paths)), *columns]
     return replace(table, header=["", *header], columns=columns, lines=lines, sides=sides)
 

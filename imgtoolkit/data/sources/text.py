@@ -46,6 +46,8 @@ def read_text(path: StrPath, encoding: str | None = None) -> tuple[str, str]:
     except (LookupError, UnicodeError):
         raise ValueError(f"{path} is not {encoding or 'Unicode'} text: {_REMEDY}.") from None
     if found == "cp1252" != encoding and (sample := re.search(r"\w*[^\0-\x7f][^\s,;]*", text)):
+        if data.decode("utf-8", "replace").encode() == data:
+            raise ValueError(f"{path} may be UTF-8 or cp1252. Say which, as in encoding='utf-8'.")
         warn(f"{path} was read as cp1252, giving {sample[0]!r:.50}. If that is wrong, {_REMEDY}.")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1

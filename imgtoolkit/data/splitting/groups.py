@@ -16,7 +16,13 @@ from ..doubts import Remarks
 from ..images.copies import joined
 from ..images.resizing import Array
 from ..sources.listing import Listing
-from .relations import by_pattern, by_subject, by_take, by_version
+from imgtoolkit.data.splitting.relations import (
+    by_pattern,
+    by_subject,
+    by_take,
+    by_version,
+    with_changes_last,
+)
 
 # %% ../../../nbs/data/splitting/groups.ipynb #2b1f0b97
 AS_COPIES = "their pixels, as copies"
@@ -27,7 +33,7 @@ class Groups(NamedTuple):
 
     names: list[str]
     by: list[str]
-    doubts: list[str]
+    notes: list[str]
 
 
 def _by_copies(names: Sequence[str], copies: Array) -> list[str]:
@@ -72,9 +78,9 @@ def find_groups(
     relations, remarks = dict[str, list[str]](), Remarks()
     guesses = pattern is not False and listing.group_column is not False
     relations[f"the column {listing.group_column}"] = listing.groups
-    if pattern:
-        relations["group_pattern"] = by_pattern(names, pattern)
-    elif guesses:
+    relations["group_pattern"] = by_pattern(names, pattern) if pattern else []
+    copied, names = _by_copies(names, copies), list(map(with_changes_last, names, labels))
+    if guesses and not pattern:
         relations["the id in their path"] = ids = by_subject(names, labels)
         # What has an owner needs no guess from its folder, which may hold many owners.
         rest = [i for i, own in enumerate(listing.groups or ids) if not (own or ids[i])]
@@ -83,5 +89,5 @@ def find_groups(
         relations["their sub-folder or series"] = [found.get(i, "") for i in range(len(names))]
     if guesses:
         relations["their names, as versions of one photo"] = by_version(names, labels)
-        relations[AS_COPIES] = _by_copies(names, copies)
-    return Groups(*_join(relations, len(names)), remarks.doubts)
+        relations[AS_COPIES] = copied
+    return Groups(*_join(relations, len(names)), remarks.notes)

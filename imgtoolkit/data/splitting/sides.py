@@ -62,11 +62,11 @@ def _note(listing: Listing, groups: Groups, fraction: float) -> None:
         if side == "valid" and n > 1 + 1.5 * fraction * (n + sizes[labels, "train"])
     ]
     uneven = f" Whole groups hold out much of {some(large)}." * (bool(large) > listing.multi_label)
-    listing.remarks.doubts += groups.doubts
     listing.remarks.notes.append(
         f"Related images were kept on one side of the split: {'; '.join(groups.by)}.{uneven} "
         "See data.frame['group'], and group_pattern= to change that."
     )
+    listing.remarks.notes += groups.notes
 
 
 def settle_split(
