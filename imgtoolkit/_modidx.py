@@ -1419,6 +1419,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'imgtoolkit/data/splitting/groups.py')},
             'imgtoolkit.data.splitting.relations': { 'imgtoolkit.data.splitting.relations._below_classes': ( 'data/splitting/relations.html#_below_classes',
                                                                                                              'imgtoolkit/data/splitting/relations.py'),
+                                                     'imgtoolkit.data.splitting.relations._forms': ( 'data/splitting/relations.html#_forms',
+                                                                                                     'imgtoolkit/data/splitting/relations.py'),
                                                      'imgtoolkit.data.splitting.relations._in_runs': ( 'data/splitting/relations.html#_in_runs',
                                                                                                        'imgtoolkit/data/splitting/relations.py'),
                                                      'imgtoolkit.data.splitting.relations._series': ( 'data/splitting/relations.html#_series',

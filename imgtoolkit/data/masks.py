@@ -44,7 +44,7 @@ def _is_black_and_white(path: str) -> bool:
 def _may_hold_masks(listing: Listing, images: CheckedImages) -> bool:
     if 0 < images.facts["few_colors"].sum() < len(listing.paths):
         return True
-    text = "\n".join(listing.paths).replace(str(listing.root), "").lower() + "\n"
+    text = "\n".join([*listing.paths, ""]).replace(f"{listing.root}{os.sep}", "").lower()
     return any(sign in text for sign in _SIGN.pattern.split("|")) or 0 < text.count(".png\n") < len(
         listing.paths
     )

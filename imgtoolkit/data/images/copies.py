@@ -24,9 +24,9 @@ _HASHES, _NEIGHBOURS, _CANDIDATES, _CHUNK = 16, 3, 3, 8192
 _THUMBNAIL_GAP, _COLOR_GAP, _BLANK = 5, 20, 3  # in grey levels
 
 
-def _hashes(thumbnails: Array) -> Array:
+def _hashes(thumbnails: Array, count: int) -> Array:
     centre = thumbnails.mean(axis=0, dtype=np.float32)
-    planes = np.random.default_rng(0).standard_normal((len(centre), 32 * _HASHES), np.float32)
+    planes = np.random.default_rng(0).standard_normal((len(centre), 32 * count), np.float32)
     sides = [
         np.packbits((thumbnails[i : i + _CHUNK] - centre) @ planes > 0, axis=1)
         for i in range(0, len(thumbnails), _CHUNK)
@@ -39,13 +39,13 @@ def _mean_square(one: Array, other: Array) -> Array:
     return np.asarray(np.einsum("ij,ij->i", gaps, gaps) / gaps.shape[1])
 
 
-def close_pairs(thumbnails: Array) -> Iterator[Array]:
+def close_pairs(thumbnails: Array, tries: int = _HASHES) -> Iterator[Array]:
     """K×2 rows of N×8×8 `thumbnails`: each with its nearest, then with its second nearest, …"""
     n, half = len(thumbnails), THUMBNAIL_SIDE // 2
     flat, found = thumbnails.reshape(n, -1), []
     # Quarters that differ rule a pair out at a sixteenth of the cost.
     quarters = thumbnails.reshape(n, 2, half, 2, half).mean(axis=(2, 4), dtype=np.float32)
-    for hashes in _hashes(flat):
+    for hashes in _hashes(flat, tries):
         order = hashes.argsort()
         coarse = quarters.reshape(n, 4)[order]
         for step in range(1, _NEIGHBOURS + 1):
@@ -190,11 +190,14 @@ def find_copies(images: CheckedImages, colors: Colors, threads: int, start: int 
     thumbnails = images.thumbnails
     rows = distinct[np.ptp(thumbnails, axis=(1, 2))[distinct] > 2 * _BLANK]
     with ThreadPoolExecutor(threads) as pool:
-        for turns in (np.zeros(len(first), int), _turns(thumbnails)):
+        for turns, tries in [
+            (np.zeros(len(first), int), _HASHES),
+            (_turns(thumbnails), _HASHES // 3),
+        ]:
             shown = thumbnails[rows]
             for turn in range(1, 8):
                 shown[turns[rows] == turn] = _turned(shown[turns[rows] == turn], turn)
-            for places in close_pairs(shown) if len(rows) > 1 else ():
+            for places in close_pairs(shown, tries) if len(rows) > 1 else ():
                 pairs = rows[places]
                 is_open = (pairs.max(axis=1) >= start) & (np.ptp(first[pairs], axis=1) > 0)
                 pairs = pairs[is_open & (np.ptp(turns[pairs], axis=1) > 0) if found else is_open]

@@ -79,7 +79,7 @@ def find_groups(
     guesses = pattern is not False and listing.group_column is not False
     relations[f"the column {listing.group_column}"] = listing.groups
     relations["group_pattern"] = by_pattern(names, pattern) if pattern else []
-    copied, names = _by_copies(names, copies), list(map(with_changes_last, names, labels))
+    copied, names = _by_copies(names, copies), with_changes_last(names, labels)
     if guesses and not pattern:
         relations["the id in their path"] = ids = by_subject(names, labels)
         # What has an owner needs no guess from its folder, which may hold many owners.

@@ -14,6 +14,14 @@ from itertools import count
 from ..doubts import Remarks, some
 from ..sources.listing import role_in, tidy_name, words_in
 
+# %% ../../../nbs/data/splitting/relations.ipynb #f20e8964
+def _forms(names: Sequence[str]) -> set[str]:
+    return {*"\0".join(names).translate(str.maketrans("123456789", "0" * 9)).split("\0")}
+
+
+def _stem(name: str) -> str:
+    return name.rpartition("/")[2].rpartition(".")[0]
+
 # %% ../../../nbs/data/splitting/relations.ipynb #ee7f53aa
 _SUBJECTS = {
     "patient": "patient|pat|pt", "subject": "subject|subj|sub|p", "participant": "participant",
@@ -28,10 +36,6 @@ _ID = (
 )
 
 
-def _stem(name: str) -> str:
-    return name.rpartition("/")[2].rpartition(".")[0]
-
-
 def by_subject(
     names: Sequence[str], labels: Sequence[str], kinds: dict[str, str] = _SUBJECTS
 ) -> list[str]:
@@ -39,7 +43,7 @@ def by_subject(
     words = "|".join(f"(?P<{kind}>{spellings})" for kind, spellings in kinds.items())
     numbered = re.compile(rf"(?<![^\W_])(?:{words}){_ID}", re.IGNORECASE)
     found, keys = {kind: dict[int, str]() for kind in kinds}, [""] * len(names)
-    for row, name in enumerate(names):
+    for row, name in enumerate(names if any(map(numbered.search, _forms(names))) else ()):
         for match in numbered.finditer(name):
             kind, number = next(k for k in kinds if match[k]), match["id"].casefold()
             is_photo = len(match[kind]) < 4 and match[0] == _stem(name)  # p1.jpg, but p1_left.jpg
@@ -68,15 +72,18 @@ _CHANGE = re.compile(
 _SUFFIXED = re.compile(r"(.*\d.*)[\s_-][^\W_]{1,8}")
 
 
-def with_changes_last(name: str, label: str) -> str:
+def with_changes_last(names: list[str], labels: Sequence[str]) -> list[str]:
     """`flipped/7.jpg` as `7_flipped.jpg`: such a folder holds versions, and is no take."""
-    *folders, file = name.split("/")
-    changes = [part for part in folders if _CHANGE.fullmatch(part) and part not in label]
-    if not changes:
-        return name
-    stem, dot, extension = file.rpartition(".")
-    kept = [part for part in folders if part not in changes]
-    return "/".join([*kept, "_".join([stem, *changes]) + dot + extension])
+
+    def moved(name: str, label: str) -> str:
+        *folders, file = name.split("/")
+        changes = [part for part in folders if _CHANGE.fullmatch(part) and part not in label]
+        stem, dot, extension = file.rpartition(".")
+        kept = [part for part in folders if part not in changes]
+        return "/".join([*kept, "_".join([stem, *changes]) + dot + extension])
+
+    is_needed = any(moved(form, "") != form for form in _forms(names))
+    return list(map(moved, names, labels)) if is_needed else names
 
 
 def _sources(stem: str, label: str) -> tuple[list[str], list[str]]:
@@ -96,6 +103,8 @@ def _sources(stem: str, label: str) -> tuple[list[str], list[str]]:
 
 def by_version(names: Sequence[str], labels: Sequence[str]) -> list[str]:
     """The photo that each file is a version of."""
+    if not any(any(_sources(_stem(form), "")) for form in _forms(names)):
+        return [""] * len(names)
     stems, sizes = list(map(_stem, names)), Counter(labels)
     files, guesses = Counter(zip(labels, stems, strict=True)), {}
     for row, (label, stem) in enumerate(zip(labels, stems, strict=True)):
@@ -126,6 +135,8 @@ _FRAMES, _RUNS = "its frames", 5
 
 
 def _series(names: Sequence[str], labels: Sequence[str]) -> list[str]:
+    if not any(_SERIES.match(s) or _COUNTED.fullmatch(s) for s in map(_stem, _forms(names))):
+        return [""] * len(names)
     stems = list(map(_stem, names))
     counted = [_COUNTED.fullmatch(stem) for stem in stems]
     sizes = Counter((label, own[1]) for label, own in zip(labels, counted, strict=True) if own)
