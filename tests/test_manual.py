@@ -16,7 +16,7 @@ import imgtoolkit as itk
 from imgtoolkit.cli import main
 
 ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(path for path in ROOT.glob("nbs/**/*.ipynb") if "checkpoints" not in str(path))
 
 

@@ -14,6 +14,7 @@ import imgtoolkit as itk
 from imgtoolkit.cli import main
 
 RELEASED = json.loads((TESTS / "released.json").read_text())
+CHANGED = {("PipelineOptions", "flip"): "'auto'"}  # each has its upgrade step in the changelog
 
 
 def default_of(parameter):
@@ -32,7 +33,7 @@ def test_a_released_call_still_binds(name):
     assert list(now)[: len(positional)] == list(positional) or "args" in now
     for argument, default in (positional | keywords).items():
         if default not in ("required", "forwarded") and argument in now:
-            assert default_of(now[argument]) == default, argument
+            assert default_of(now[argument]) == CHANGED.get((name, argument), default), argument
     added = [p for argument, p in now.items() if argument not in positional | keywords]
     assert all(
         p.default is not p.empty or p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in added

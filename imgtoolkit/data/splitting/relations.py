@@ -127,7 +127,7 @@ def by_version(names: Sequence[str], labels: Sequence[str]) -> list[str]:
 
 # %% ../../../nbs/data/splitting/relations.ipynb #9f7cf200
 _SERIES = re.compile(
-    r"(.+[._](?:mp4|mov|avi|mkv))[\s_.-]|(?:(.+?)[\s_.-]+)?(frame|frm|tile|patch|slice|shot)[\s_-]*\d",
+    r"(.+[._](?:mp\d|mov|avi|mkv))[\s_.-]|(?:(.+?)[\s_.-]+)?(frame|frm|tile|patch|slice|shot)[\s_-]*\d",
     re.IGNORECASE,
 )
 _COUNTED = re.compile(r"(.*\d.*)[\s_-](\d+)")
