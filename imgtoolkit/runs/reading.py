@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from ..core.files import open_to_read
 from ..core.formats import CheckpointError, check_version
 from . import migration
 from .checkpoint import RUN_VERSION, State, read_checkpoint
@@ -52,7 +53,8 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     """The content of `config.json`; None if there is none, or it is damaged or another's."""
     file = folder / "config.json"
     try:
-        config = json.loads(file.read_bytes())
+        with open_to_read(file) as stream:
+            config = json.load(stream)
     except (OSError, ValueError, RecursionError):
         return None
     if not isinstance(config, dict) or config.get("format") != "imgtoolkit-run":
@@ -64,7 +66,7 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 def read_chunks(folder: Path) -> list[Chunk]:
     """The chunks of a folder's history."""
     chunks = []
-    with suppress(FileNotFoundError), (folder / LOG_FILE).open("rb") as file:
+    with suppress(FileNotFoundError), open_to_read(folder / LOG_FILE) as file:
         for line in file:
             with suppress(ValueError):
                 chunks.append(json.loads(line))
