@@ -4,8 +4,11 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import threading
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -101,6 +104,63 @@ def test_a_dropped_file_may_be_broken_and_a_folder_to_score_is_corrected_too(roo
     data = opened(root, on_bad_file="raise")
     assert data.skipped.empty and len(data.frame) == 41
     assert data.loader_for(root).paths == data.frame["path"].tolist()
+
+
+def test_a_classifier_scores_a_folder_as_corrected_from_above(root, tmp_path):
+    learn = itk.Learner(tiny_cnn(), opened(root), progress=False)
+    classifier = itk.load_classifier(learn.export(tmp_path / "m.safetensors"), learn.model)
+    write(tmp_path, "photos/red/1.jpg,relabel,blue", "photos/red/2.jpg,drop")
+    labels = classifier.evaluate(root).frame.set_index("path")["label"]
+    assert labels[str(root / "red/1.jpg")] == "blue" and str(root / "red/2.jpg") not in labels
+
+
+RECORD = """
+import sys
+from pathlib import Path
+from imgtoolkit.data.corrections import Corrections, Decision
+from imgtoolkit.data.sources.folders import list_folder
+
+listing = list_folder(root := Path(sys.argv[1]))
+(root / f".{sys.argv[2]}").touch()
+while len([*root.glob(".[01]")]) < 2:
+    pass
+for path in listing.paths[int(sys.argv[2]) :: 2]:
+    Corrections(listing, None).in_file(True).record({path: Decision("drop", ())})
+"""
+
+
+def test_two_processes_keep_each_others_decisions(root):
+    both = [subprocess.Popen([sys.executable, "-c", RECORD, root, turn]) for turn in "01"]
+    assert [process.wait(120) for process in both] == [0, 0]
+    assert (root / NAME).read_text("utf-8-sig").count(",drop,") == 42
+    assert not [*root.glob("*.lock")]
+
+
+@pytest.mark.parametrize("note", ["проверено", "geprüft", "ок"])
+def test_a_decision_never_garbles_a_file_in_a_code_page(root, note):
+    data, file = opened(root), root / NAME
+    row = f"red/1.jpg,drop,,red,1,{note}".encode("cp1252" if "ü" in note else "cp1251")
+    file.write_bytes(saved := b"path,decision,label,was,imgtoolkit_version,note\r\n" + row)
+    with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+        data.corrections.record({str(root / "red/2.jpg"): Decision("drop", ())})
+        assert b"red/2.jpg,drop" in file.read_bytes()
+    assert file.read_bytes().startswith(saved)
+
+
+def test_copies_with_different_labels_are_not_dropped_in_bulk(root):
+    shutil.copy(root / "red/1.jpg", root / "red/1 copy.jpg")
+    shutil.copy(root / "red/2.jpg", root / "green/stray.jpg")
+    found = itk.audit(
+        opened(root), model=nn.Sequential(nn.Flatten(), nn.Linear(192, 3)), progress=False
+    )
+    found.frame = found.frame.query("issue != 'label'")
+    issues = {Path(row.path).name: row.issue for row in found.frame.itertuples()}
+    assert issues == {"1 copy.jpg": "copy", "stray.jpg": "conflict"}
+    with pytest.warns(itk.DataWarning, match="stray.jpg"):
+        found.drop(found.frame["path"])
+    assert found.decisions["path"].tolist() == [str(root / "red/1 copy.jpg")]
+    found.drop("green/stray.jpg")
+    assert len(found.decisions) == 2
 
 
 def test_rows_that_do_not_fit_are_named_and_not_applied(root):

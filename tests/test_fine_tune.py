@@ -252,9 +252,9 @@ def test_an_audit_finds_wrong_labels_and_copies_in_every_split_and_changes_nothi
             "bag",
             "trouser",
         )
-    assert [Path(rows.pop(name).other).stem for name in ("twin", "big")] == [
+    assert [Path(rows.pop(name).other).stem for name in ("twin", "sandal-41")] == [
         "sandal-40",
-        "sandal-41",
+        "big",
     ]
     assert len(rows) <= 4 and "bag → trouser" in found._repr_html_()
     assert torch.equal(torch.get_rng_state(), state) and same_weights(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -104,6 +105,15 @@ def test_a_classifier_of_version_2_predicts_as_it_did(name):
     found = classifier.probabilities(SAMPLES / "pictures").max(axis=1).tolist()
     expected = json.loads((SAMPLES / "classifier-v2.json").read_text())
     assert found == pytest.approx(expected, abs=1e-3) and classifier.temperature == 1.5
+
+
+@pytest.mark.parametrize("name", ["classifier-v3.safetensors", "classifier-v3.onnx"])
+def test_a_classifier_of_version_3_predicts_as_it_did_and_knows_its_images(name):
+    found = itk.load_classifier(SAMPLES / name).evaluate(SAMPLES / "pictures")
+    expected = json.loads((SAMPLES / "classifier-v3.json").read_text())
+    assert found.frame["probability"].tolist() == pytest.approx(expected["chances"], abs=1e-3)
+    names = (Path(path).relative_to(SAMPLES / "pictures").as_posix() for path in found.leaked)
+    assert sorted(names) == expected["trained on"]
 
 
 class RunsCode:

@@ -5,10 +5,13 @@ import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 from data_helpers import heard, quietly, write
 from helpers import tiny_cnn
+from PIL import Image
 from safetensors import safe_open
 
 import imgtoolkit as itk
@@ -118,6 +121,39 @@ def test_a_script_that_ends_by_training_on_everything_can_be_run_again(tmp_path)
         return learn.fit(1, resume=True)
 
     assert script().steps.equals(script().steps)
+
+
+@pytest.mark.parametrize("file", ["m.safetensors", "m.onnx"])
+def test_a_deep_image_on_another_scale_is_refused_by_an_export(tmp_path, file):
+    def deep(name, top):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        values = np.random.default_rng(top).integers(0, top, (16, 16))
+        Image.fromarray(values.astype(np.uint16)).save(path)
+        return path
+
+    for i in range(12):
+        deep(f"set/{'abc'[i % 3]}/{i}.png", 3000 + i)
+    with warnings.catch_warnings(action="ignore"):
+        learn = learner(quietly(from_folder, tmp_path / "set", value_range=(0, 1000)))
+        classifier = itk.load_classifier(learn.export(tmp_path / file), learn.model)
+    assert (
+        len(classifier.predict([tmp_path / "set", deep("clipped as in training.png", 3300)])) == 13
+    )
+    for top in (60_000, 40):
+        with pytest.raises(itk.BadImageError, match="read_image"):
+            classifier.predict(path := deep("far.png", top))
+        assert len(classifier.predict(itk.read_image(path, value_range=(0, top)))) == 1
+
+
+def test_a_replaced_file_is_served_and_embedded_anew(tmp_path):
+    root = grow(tmp_path / "set", range(10))
+    learn = learner(data := quietly(from_folder, root))
+    learn.fit_head(), list(data.valid)
+    Image.new("RGB", (50, 20), "white").save(data.valid.paths[0])
+    fresh = learner(quietly(from_folder, root))
+    assert torch.equal(next(iter(data.valid))[0], next(iter(fresh.valid))[0])
+    losses = [own.fit_head().frame["valid_loss"].iloc[-1] for own in (learner(data), fresh)]
+    assert losses[0] == losses[1] != learn.history.frame["valid_loss"].iloc[-1]
 
 
 def test_weights_that_were_reset_know_no_images(trained, tmp_path):

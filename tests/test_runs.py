@@ -332,26 +332,18 @@ def test_changed_images_are_named_and_touched_or_copied_ones_are_not(tmp_path):
     assert len(photo_learner(folder, run_dir).fit(2, resume=True).frame) == 2
 
 
-def test_weights_that_meet_their_training_images_warn_and_the_remedy_works(tmp_path):
+def test_weights_that_meet_their_training_images_in_a_given_split_say_so(tmp_path):
     folder, run_dir = noisy_folder(tmp_path / "photos"), tmp_path / "run"
     (learn := photo_learner(folder, run_dir)).fit(1)
-    for i in range(40):
-        save(folder / f"red/new{i}.png", (200, i, 0), (30, 30))
-    grown = photo_learner(folder, None)
-    trained = set(learn.data.frame.query("split == 'train'")["path"])
-    leaked = trained & set(grown.data.frame.query("split == 'valid'")["path"])
-    message = f"trained on {len(leaked)} of the .*keep_split='{run_dir}'"
+    frame = learn.data.frame.copy()
+    frame.loc[frame.query("split == 'train'").index[:2], "split"] = "valid"
+    given = itk.Learner(tiny_cnn(), itk.ImageData.from_dataframe(frame, size=16), progress=False)
+    message = "trained on 2 of the 11 validation images.*_without_leaks"
     with pytest.warns(UserWarning, match=message):
-        grown.load(run_dir / "best_metric.pt")
+        given.load(run_dir / "best_metric.pt")
     with pytest.warns(UserWarning, match=message):
-        (later := itk.Run.open(run_dir).learner(tiny_cnn())).fit(1, progress=False)
-    with pytest.warns(UserWarning, match=message):
-        later.evaluate()
-    kept = photo_learner(folder, run_dir, data_options={"keep_split": run_dir})
-    with warnings.catch_warnings(action="error"):
-        kept.reopen()
-        kept.fit(1)
-    assert leaked and not trained & set(kept.data.frame.query("split == 'valid'")["path"])
+        assert "accuracy_without_leaks" in given.fit(1).metrics
+    assert len(given.valid.paths) == 11
 
 
 def test_best_weights_outlive_their_checkpoints(tmp_path):

@@ -171,7 +171,7 @@ def fine_tune(
         if progress and world().rank == 0:
             print(text, flush=True)
 
-    for note in notes:
+    for note in notes + [note for note in learn.data.notes if note not in data.notes]:
         say(note)
     try:
         learn.fit_head(resume="strict" if run_dir else False)
