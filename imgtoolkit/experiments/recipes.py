@@ -160,7 +160,11 @@ def fast_recipe(
     options, lr = _CHOSEN | chosen.learner | learner_options, 0.02
     epochs = epochs or chosen.epochs
     given.setdefault("device", learner_options.get("device"))
-    data = ImageData.from_folder(folder, **{"size": size, **chosen.data, **given})
+    keywords: dict[str, Any] = {"size": size, **chosen.data, **given}
+    data = ImageData.from_folder(folder, **keywords)
+    if data.options.flip and "flip" not in given and data.mirror_classes:
+        keywords["flip"] = "auto"
+        data = ImageData.from_folder(folder, **keywords)
     with preserve_rng():
         seed_everything(seed)
         model = _network_1(data) if version == 1 else _network(data, chosen, epochs)
