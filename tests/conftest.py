@@ -7,6 +7,8 @@ import pytest
 import torch
 from helpers import noisy_folder
 
+from imgtoolkit.core.state import seed_everything
+
 with suppress(ImportError):  # test_gpu.py runs on a machine that has only pytest
     from hypothesis import settings
 
@@ -26,6 +28,12 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test depends on those before it, or on luck with its weights."""
+    seed_everything(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -99,6 +99,14 @@ def test_each_image_is_embedded_once_also_after_a_stop_and_in_a_grown_folder(tmp
     assert sum(seen) > 120, "other weights give other features"
 
 
+def test_features_follow_an_edit_that_the_layers_do_not_show(folder):
+    learn = learner(folder)
+    learn.fit_head()
+    learn.model.register_forward_pre_hook(lambda _, given: given[0].flip(2))
+    reported = learn.fit_head().frame["valid_loss"].iloc[-1]
+    assert reported == pytest.approx(learn.evaluate()["loss"], abs=1e-3)
+
+
 def test_a_model_that_does_not_end_in_its_head_is_refused(folder):
     learn = learner(folder)
     learn.model.append(nn.Softmax(dim=1))

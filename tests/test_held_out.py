@@ -156,6 +156,39 @@ def test_a_replaced_file_is_served_and_embedded_anew(tmp_path):
     assert losses[0] == losses[1] != learn.history.frame["valid_loss"].iloc[-1]
 
 
+@pytest.mark.parametrize("way", ["assigned", "reopened", "checkpoint"])
+@pytest.mark.parametrize("change", ["renamed", "reordered"])
+def test_each_output_keeps_its_class(trained, tmp_path, way, change):
+    root, probe = tmp_path / "set", tmp_path / "set/bee/secret0.png"
+    before = trained.predict([probe]).probabilities[0].tolist()
+    classes = ["zebra", "bee", "cow"] if change == "renamed" else ["ant", "bee", "cow"]
+    (root / "ant").rename(root / classes[0])
+    learn = WAYS[way](trained, quietly(from_folder, root, classes=classes[::-1]), None)
+    classifier = itk.load_classifier(learn.export(tmp_path / "new.safetensors"), tiny_cnn())
+    assert classifier.probabilities(probe)[classes].iloc[0].tolist() == pytest.approx(
+        before, abs=1e-3
+    )
+    labels = [Path(path).parent.name for path in learn.valid.paths]
+    assert learn.predict().frame["label"].tolist() == labels
+
+
+def test_weights_are_not_loaded_or_exported_under_other_classes(trained, tmp_path):
+    file, other = (
+        tmp_path / "model.safetensors",
+        quietly(from_folder, grow(tmp_path / "other", range(5), "xyz")),
+    )
+    saved, trained.data = file.read_bytes(), other
+    with pytest.raises(ValueError, match="Fit on it first"):
+        trained.export(file)
+    with pytest.raises(ValueError, match="knows other classes"):
+        loaded(other, trained.run_dir / "best_loss.pt")
+    assert file.read_bytes() == saved
+    trained.fit(1)
+    assert itk.load_classifier(trained.export(file), tiny_cnn()).classes == [*"xyz"]
+    with pytest.raises(ValueError, match=r"\.safetensors or \.onnx"):
+        trained.export(tmp_path / "model.tflite")
+
+
 def test_weights_that_were_reset_know_no_images(trained, tmp_path):
     trained.model.load_state_dict(tiny_cnn(seed=5).state_dict())
     data = quietly(from_folder, tmp_path / "set", seed=1)

@@ -68,7 +68,9 @@ def _drop_the_oldest(folder: Path) -> None:
             file.unlink()
 
 # %% ../../nbs/analysis/embeddings.ipynb #61b7bdb3
-def _batches(engine: Engine, loader: ImageLoader) -> Generator[tuple[Indices, Tensor], None, None]:
+def _batches(
+    engine: Engine, loader: ImageLoader, check_head: bool = True
+) -> Generator[tuple[Indices, Tensor], None, None]:
     """The rows of each batch, and their features."""
     body = Engine(Features(engine.model), engine.device, engine.precision)
     with preserve_rng(), body.inference() as embedding, engine.inference() as forward:
@@ -76,7 +78,7 @@ def _batches(engine: Engine, loader: ImageLoader) -> Generator[tuple[Indices, Te
             inputs = engine.place((x, y)).inputs
             if not (features := embedding(inputs)).isfinite().all():
                 raise ValueError("The model gives NaN or infinite features. Load other weights.")
-            if step == 0:
+            if step == 0 and check_head:
                 logits = first_output(forward([inputs[0][:2]]))
                 ours = F.linear(features[:2], *head_weights(engine.model))
                 if (
@@ -99,6 +101,20 @@ def _key(engine: Engine, loader: ImageLoader, folder: Path) -> str:
     return state_digest([str(folder), weights, layers, own, engine.precision, preprocessing])
 
 # %% ../../nbs/analysis/embeddings.ipynb #d3e082e6
+def _still_hold(known: Rows, engine: Engine, loader: ImageLoader) -> bool:
+    """Whether a known image gets its features again. The key cannot see an edited function."""
+    digests = loader.store.images.facts["digest"]
+    # The oldest row, because a stopped call may have added others after an edit.
+    places = dict(zip(digests[loader.indices].tolist(), loader.indices, strict=True))
+    if (probe := next((places[digest] for digest in known if digest in places), None)) is None:
+        return True  # none is used now, and they are checked when one is
+    alone = replace(loader.options, shard_id=0, num_shards=1)
+    one = replace(loader, indices=np.array([probe]), options=alone, training=False)
+    was, room = known[digests[probe].tobytes()], 3e-3 if engine.precision == "fp32" else 5e-2
+    gaps = [np.linalg.norm(now.numpy()[0] - was) for _, now in _batches(engine, one, False)]
+    return all(gather(all(gap <= room * np.linalg.norm(was) for gap in gaps)))
+
+
 def embed(
     engine: Engine,
     loader: ImageLoader,
@@ -116,6 +132,7 @@ def embed(
     cache = _Cache(on_first_rank(lambda: _key(engine, loader, folder)))
     known, digests = on_first_rank(cache.read), loader.store.images.facts["digest"]
     wanted: list[bytes] = digests[loader.indices].tolist()
+    known = known if known and _still_hold(known, engine, loader) else {}
     new = {
         own: index for own, index in zip(wanted, loader.indices, strict=True) if own not in known
     }

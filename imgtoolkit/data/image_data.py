@@ -422,6 +422,16 @@ class ImageData:
         """The mean and standard deviation that batches are normalised by, on a 0–1 scale."""
         return tuple(map(float, self.options.mean)), tuple(map(float, self.options.std))
 
+    def _in_order(self, classes: list[str]) -> Self:
+        """A twin whose classes are numbered like this."""
+        twin = copy.copy(self)
+        vars(twin).pop("_test", None)
+        twin.classes, twin.origin = classes, copy.deepcopy(self.origin)
+        if twin.origin:
+            twin.origin["arguments"]["classes"] = classes
+        twin._serve(self._part)  # noqa: SLF001
+        return twin
+
     def _normalised_by(self, mean: tuple[float, ...], std: tuple[float, ...]) -> Self:
         """A twin with the same images and split."""
         twin = copy.copy(self)

@@ -860,6 +860,7 @@ class Learner:
             )
             return file.expanduser()
         steering.check_state_is_there("export")
+        steering.check_classes(data.classes)
         with self.evaluating():
             model, precision, temperature = self.model, self.precision, self._temperature()
             trained = self._setup.trained

@@ -34,9 +34,10 @@ from .setup import Setup
 
 # %% ../../nbs/train/snapshots.ipynb #15dd5084
 def weights_of(setup: Setup) -> State:
-    """The weights of the model, and of a loss that has any."""
+    """The weights of the model, and of a loss that has any, with the classes that they know."""
     loss = setup.own_loss.state_dict() if isinstance(setup.own_loss, nn.Module) else {}
-    return {"model": cpu_copy(setup.engine.model.state_dict()), "loss": cpu_copy(loss)}
+    model = cpu_copy(setup.engine.model.state_dict())
+    return {"model": model, "loss": cpu_copy(loss), "classes": setup.data.classes}
 
 
 def load_weights_of(setup: Setup, state: State, source: object) -> None:

@@ -12,6 +12,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pandas as pd
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..core.arguments import check_number
@@ -35,6 +36,7 @@ from ..optim.schedules import as_schedule
 from ..optim.torch_schedulers import group_rates
 from ..runs.checkpoint import State, read_checkpoint
 from ..runs.fits import FitRecord
+from ..runs.reading import read_record
 from imgtoolkit.runs.split import (
     after_training,
     read_split,
@@ -48,7 +50,7 @@ from .callbacks.base import Callback, LearnerView
 from .copying import forgiving_copies
 from .describing import describe_changeable, shapes_training
 from .drift import set_values
-from .held_out import with_unseen_validation
+from .held_out import in_known_order, with_unseen_validation
 from .hooks import Hooks
 from .jobs import Jobs
 from .loop import Loop
@@ -75,6 +77,7 @@ class Steering:
         self._calls: list[LastCall] = []
         self._expected: list[Plan] = []
         self._inherited = trained_on(setup.engine.model)  # images that no fit of this run showed
+        self.classes: list[str] | None = None  # what the outputs stand for, once they are trained
 
     def remember(self, fit: FitRecord, rates: Rates, callbacks: list[Callback]) -> None:
         """Keep what resuming `fit` will need."""
@@ -100,6 +103,8 @@ class Steering:
         load_parts(setup, state, at_rest=True, unlike=unlike)
         setup.engine.model.eval()
         self.note_trained()
+        self.classes = state.get("classes", fit.settings.get("classes"))
+        self._match_classes(setup.data, self.store.split)
 
     def go_to(self, fit: FitRecord, place: tuple[int, int] | None = None) -> State:
         """Give the Learner the state of `fit` at `place`, by default at its end."""
@@ -267,7 +272,7 @@ class Steering:
         hooks = Hooks(learn, setup.average, callbacks)
         twin = Steering(setup, hooks, saved or store.branch(run_dir))
         twin.temperatures.known |= self.temperatures.known
-        twin._inherited = self._inherited
+        twin._inherited, twin.classes = self._inherited, self.classes
         twin.note_trained()
         if loop and store.snapshot:  # the model and the optimiser were copied in mid-stride
             for weight in setup.engine.model.parameters():
@@ -315,11 +320,24 @@ class Steering:
             load_weights(model, export.weights_for(model, self.setup.data.classes), file)
             if (temperature := export.card["temperature"]) != 1:
                 self.temperatures.note(model, temperature)
-            self._inherited = export.trained_on
+            self._inherited, self.classes = export.trained_on, self.setup.data.classes
         else:
             state, split = on_first_rank(lambda: (read_checkpoint(file), read_split(file.parent)))
+            known = (
+                state["classes"]
+                if "classes" in state
+                else on_first_rank(lambda: _classes_beside(file))
+            )
+            is_matched = in_known_order(self.setup.data, known, split) is not None
+            if not is_matched and len(known) == len(self.setup.data.classes or ()):
+                raise ValueError(
+                    f"{file} knows other classes than this data: {known[:10]}. To start from its "
+                    "weights all the same, load them into the model before you make its Learner: "
+                    "model.load_state_dict(torch.load(file)['model'])."
+                )
             load_weights_of(self.setup, state, file)
-            self._inherited = trained_digests(split)
+            self._inherited, self.classes = trained_digests(split), known
+            self._match_classes(self.setup.data, split)
         self.store.missing_state = None
         self.take_data(self.setup.data)
         self.note_trained()
@@ -327,14 +345,26 @@ class Steering:
 
     def take_data(self, data: TrainingData) -> None:
         """Use `data`, with a split in which nothing validates that was trained on."""
-        self.setup.data = (
-            data if self.loop else with_unseen_validation(data, self.store, self._inherited)
-        )
+        unseen = data if self.loop else with_unseen_validation(data, self.store, self._inherited)
+        self._match_classes(unseen, self.store.split)
         self.setup.trained = trained_digests(self.store.split) | self._inherited
+
+    def _match_classes(self, data: TrainingData, split: pd.DataFrame | None) -> None:
+        matched = in_known_order(data, self.classes, split)
+        self.setup.data = matched or data
+        self.classes = matched.classes or self.classes if matched and self.classes else self.classes
+
+    def check_classes(self, classes: list[str]) -> None:
+        """Raise if the model's outputs stand for others."""
+        if self.classes and self.classes != classes:
+            raise ValueError(
+                f"The weights were trained for the classes {self.classes[:10]}, and this data has "
+                f"{classes[:10]}. Fit on it first, or pass like=, an ImageData with theirs."
+            )
 
     def note_images(self) -> None:
         """Put on record that a fit trains on the data."""
-        store, images = self.store, self.setup.data.images
+        store, images, self.classes = self.store, self.setup.data.images, self.setup.data.classes
         if images is not None:
             store.split = split = after_training(with_trained(store.split, self._inherited), images)
             store.on_disk(lambda folder: folder.write_split(split))
@@ -352,6 +382,14 @@ class Steering:
             warn_of_leak(split, data.images)
 
 # %% ../../nbs/train/steering.ipynb #fd2560c7
+def _classes_beside(file: Path) -> Any:
+    """Those of the run that holds a checkpoint which does not name its own."""
+    with suppress(ValueError, OSError):
+        if (record := read_record(file.parent)) and record.fits:
+            return record.fits[-1].settings.get("classes")
+    return None
+
+
 def _check_length(epochs: int, at: Position) -> None:
     if epochs <= at.epoch:
         raise ValueError(
