@@ -153,11 +153,11 @@ def test_copies_with_different_labels_are_not_dropped_in_bulk(root):
     found = itk.audit(
         opened(root), model=nn.Sequential(nn.Flatten(), nn.Linear(192, 3)), progress=False
     )
-    found.frame = found.frame.query("issue != 'label'")
-    issues = {Path(row.path).name: row.issue for row in found.frame.itertuples()}
+    repeats = found.frame.query("issue != 'label'")
+    issues = {Path(row.path).name: row.issue for row in repeats.itertuples()}
     assert issues == {"1 copy.jpg": "copy", "stray.jpg": "conflict"}
     with pytest.warns(itk.DataWarning, match="stray.jpg"):
-        found.drop(found.frame["path"])
+        found.drop(repeats["path"])
     assert found.decisions["path"].tolist() == [str(root / "red/1 copy.jpg")]
     found.drop("green/stray.jpg")
     assert len(found.decisions) == 2

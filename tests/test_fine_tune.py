@@ -248,6 +248,8 @@ def test_an_audit_finds_wrong_labels_and_copies_in_every_split_and_changes_nothi
     sandals = tmp_path / "set/train/sandal"
     shutil.copy(sandals / "sandal-40.png", sandals / "twin.png")
     Image.open(sandals / "sandal-41.png").resize((56, 56)).save(tmp_path / "set/val/sandal/big.png")
+    (sharp := Image.open(sandals / "sandal-42.png")).save(tmp_path / "set/val/sandal/sharp.png")
+    sharp.resize((21, 21)).save(sandals / "sandal-42.png")
     with pytest.warns(itk.DataWarning, match="cop"):
         learn = learner(tmp_path / "set")
     state, found = torch.get_rng_state(), itk.audit(learn, model=learn.model)
@@ -260,9 +262,10 @@ def test_an_audit_finds_wrong_labels_and_copies_in_every_split_and_changes_nothi
             "bag",
             "trouser",
         )
-    assert [Path(rows.pop(name).other).stem for name in ("twin", "sandal-41")] == [
+    assert [Path(rows.pop(name).other).stem for name in ("twin", "big", "sandal-42")] == [
         "sandal-40",
-        "big",
+        "sandal-41",
+        "sharp",
     ]
     assert len(rows) <= 4 and "bag → trouser" in found._repr_html_()
     assert torch.equal(torch.get_rng_state(), state) and same_weights(

@@ -116,6 +116,12 @@ def test_a_classifier_of_version_3_predicts_as_it_did_and_knows_its_images(name)
     assert sorted(names) == expected["trained on"]
 
 
+def test_an_export_of_version_2_says_that_it_cannot_keep_its_images_out_of_validation():
+    file, data = SAMPLES / "classifier-v2.safetensors", learner(None).data
+    with pytest.warns(itk.DataWarning, match="keep_split="):
+        itk.Learner(itk.load_classifier(file).model, data).load(file)
+
+
 class RunsCode:
     def __init__(self, path):
         self.path = path

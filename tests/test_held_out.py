@@ -1,5 +1,6 @@
 """What weights were trained on never validates them, and a leak that is given is scored apart."""
 
+import copy
 import json
 import shutil
 import warnings
@@ -56,6 +57,7 @@ WAYS = {
     "assigned": lambda old, data, _: assigned(old, data),
     "branched": lambda old, data, _: assigned(old.branch(), data),
     "same model": lambda old, data, _: learner(data, old.model),
+    "its copy": lambda old, data, _: learner(data, copy.deepcopy(old.model)),
     "same folder": lambda old, data, _: learner(data, run_dir=old.run_dir),
     "reopened": lambda old, _, __: itk.Run.open(old.run_dir).learner(tiny_cnn()),
     "checkpoint": lambda old, data, _: loaded(data, old.run_dir / "last.pt"),

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import networkx as nx
@@ -56,7 +57,8 @@ def test_chains_of_pairs_are_joined_as_networkx_joins_them(pairs):
 def grouped(names):
     """The sets of names that are found to be related. The label is the first folder."""
     listing = Listing(Path(), names, [(name.split("/")[0],) for name in names], [None] * len(names))
-    found = find_groups(listing, np.arange(len(names)), None, drawn=True).names
+    looks = np.random.default_rng(0).integers(0, 256, (len(names), 8, 8))
+    found = find_groups(listing, np.arange(len(names)), looks, None, drawn=True).names
     sets = (
         pd.Series(names)
         .groupby(found or [""] * len(names))
@@ -77,6 +79,9 @@ def grouped(names):
         ["RS_HL {n}_90deg.JPG", "RS_HL {n}_new30degFlipLR.JPG", "RS_HL {n}.JPG"],
         ["{n}.jpg", "augmented/{n}_bright.jpg"],
         ["original/{n}.jpg", "flipped/{n}.jpg"],
+        ["aug_{n}_8425.jpg", "aug_{n}_1130977.jpg"],
+        ["IMG{n}.jpg", "IMG{n}_0_8425.jpg", "IMG{n}_CLAHE.jpg", "saltandpepper_IMG{n}.jpg"],
+        ["IMG_{n}.jpg", "output/{c}_original_IMG_{n}.jpg_5f1c-4e.jpg"],
         ["leaf{n}_1.jpg", "leaf{n}_2.jpg", "leaf{n}_3.jpg"],
         ["patient{n}/study1/view1.jpg", "patient{n}/study2/view1.jpg"],
         ["Patient_ID_{n}_left.png", "scan_patient-0{n}.png"],
@@ -105,7 +110,7 @@ def test_relatives_are_known_by_their_names(forms):
         "{c}/{c}_{n}.jpg", "n0144{k}_{n}.JPEG", "ILSVRC2012_val_000{n}.JPEG", "crop_{n}.jpg",
         "{c}_crop_{n}.jpg", "Black_rot_{n}.jpg", "img_resized{n}.png", "P{n}.jpg", "2023/{n}.jpg",
         "patient_photo_{n}.jpg", "Screen Shot 2024-01-0{k} at {n}.png", "{n}/only.jpg",
-        "PXL_2024_{n}.PORTRAIT.jpg", "photo_{n}_original.jpg",
+        "PXL_2024_{n}.PORTRAIT.jpg", "photo_{n}_original.jpg", "person_{n}.jpg", "{n}_Aug_2019.jpg",
     ],
 )  # fmt: skip
 def test_ordinary_names_relate_nothing(form):
@@ -158,6 +163,25 @@ def test_a_class_with_one_or_two_sub_folders_is_still_validated(tmp_path):
     assert {path.split("/")[1] for path in held["two"]} == {"small"} and len(held["many"]) == 5
     assert np.ptp([int(Path(path).stem) for path in held["one"]]) == 1, "two neighbours"
     assert "All images of one come from one sub-folder" in data.notes[1]
+
+
+@pytest.mark.parametrize("related", [True, False])
+def test_a_shared_start_of_names_counts_only_where_the_images_bear_it_out(tmp_path, related):
+    for n, view in product(range(24), range(3)):
+        (folder := tmp_path / "ab"[n % 2]).mkdir(exist_ok=True)
+        image = scene(n if related else 100 * view + n).rotate(9 * view)
+        image.save(folder / f"OAS1_{n:04}_MR1_mpr-{101 + 7 * view}.png")
+    assert quietly(from_folder, tmp_path).frame["group"].nunique() == (24 if related else 1)
+
+
+@pytest.mark.parametrize(
+    ("owner", "options"), [("patient_{}", {}), ("{}", {"classes": ["a", "b"]})]
+)
+def test_classes_inside_a_folder_for_each_patient(tmp_path, owner, options):
+    fill(tmp_path, *(f"{owner.format(8860 + n)}/{label}" for n in range(5) for label in "ab"))
+    data = quietly(from_folder, tmp_path, **options)
+    assert data.classes == ["a", "b"] and len(data.valid.paths) == 10
+    assert len({Path(path).parts[-3] for path in data.valid.paths}) == 1
 
 
 def test_a_class_of_one_patient_is_not_validated_on_that_patient(tmp_path):

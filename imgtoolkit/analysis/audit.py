@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from ..data.corrections import Corrections, Decision
 from ..data.doubts import some, warn
 from ..data.image_data import ImageData
 from ..data.images.checks import CheckedImages
-from ..data.images.copies import SAME, find_copies
+from ..data.images.copies import SAME, find_copies, is_enlarged
 from ..data.images.resizing import Pixels
 from ..data.loading.loader import ImageLoader
 from ..data.sources.listing import Labels
@@ -108,17 +109,19 @@ def copy_findings(images: Audited, doubted: Collection[str] = ()) -> list[dict[s
     for row, first in enumerate(find_copies(checked, options.colors, options.threads)[:, SAME]):
         sets[first].append(row)
 
-    def rank(i: int) -> tuple[int, ...]:
+    def rank(smallest: int, i: int) -> tuple[int, ...]:
         file, split = Path(images.paths[i]), [*images.loaders].index(images.places[i][0])
-        pixels = int(facts["height"][i]) * int(facts["width"][i])
+        blown_up = is_enlarged(checked.take(np.array([i, smallest])), options.colors)
         size, is_named_so = (
-            file.stat().st_size if file.exists() else 0,
-            re.search(r"(?i)copy|\(\d+\)", file.name),
+            file.is_file() and file.stat().st_size,
+            bool(re.search(r"(?i)copy|\(\d+\)", file.name)),
         )
-        return not images.labels(i), str(file) in doubted, -pixels, -size, split, bool(is_named_so)
+        quality = blown_up, -pixels[i], -size
+        return not images.labels(i), str(file) in doubted, *quality, split, is_named_so
 
-    found = {}
-    for best, *rest in (sorted(rows, key=rank) for rows in sets.values() if len(rows) > 1):
+    found, pixels = {}, checked.shapes.prod(axis=1).tolist()
+    for rows in (rows for rows in sets.values() if len(rows) > 1):
+        best, *rest = sorted(rows, key=partial(rank, min(rows, key=pixels.__getitem__)))
         kept = {frozenset(images.labels(best)): best, frozenset(): best}
         for i in rest:
             other = kept.setdefault(frozenset(images.labels(i)), i)
@@ -187,10 +190,10 @@ class Audit:
     def drop(self, paths: Paths) -> None:
         """Record that these images are to be left out. Their files stay.
 
-        Conflicts are dropped only one at a time, unless their label is in doubt too.
+        Conflicts are dropped only one at a time.
         """
-        full, issues = self._full(paths, self._index), self.frame.groupby("issue")["path"].agg(set)
-        conflicts = issues.get("conflict", set()) - issues.get("label", set())
+        full = self._full(paths, self._index)
+        conflicts = {*self.frame["path"][self.frame["issue"] == "conflict"]}
         if len(full) > 1 and (spared := [path for path in full if path in conflicts]):
             full = [path for path in full if path not in conflicts]
             warn(

@@ -196,7 +196,8 @@ class ImageData:
         )
         self._skipped, self._stores = list(listing.skipped), [self._store]
         self._frame: pd.DataFrame | None = None
-        report_classes(listing, self.counts, self.settings.valid_fraction != 0)
+        is_explained = any("weights know all" in doubt for doubt in listing.remarks.doubts)
+        report_classes(listing, self.counts, self.settings.valid_fraction != 0 and not is_explained)
         doubts = listing.remarks.doubts + leaks.doubts
         _announce([doubt for doubt in doubts if doubt not in self.warnings])
         self.notes = listing.remarks.notes
@@ -227,10 +228,19 @@ class ImageData:
             f"Images that an earlier training knows kept their side of the split: "
             f"{len(known) - known.count(None):,} of {len(known):,}."
         )
+        if "valid" not in sides:
+            listing.remarks.doubts.append(
+                "The weights know all these images. Add new ones to validate on."
+            )
         twin = copy.copy(self)
         vars(twin).pop("_test", None)
         twin._serve(part._replace(listing=listing))  # noqa: SLF001
         return twin
+
+    @property
+    def has_free_split(self) -> bool:
+        """Whether the split was drawn with no `keep_split` to hold it."""
+        return self._part.is_drawn and self.settings.keep_split is None
 
     @property
     def mirror_classes(self) -> list[tuple[str, str]]:
@@ -462,7 +472,7 @@ class ImageData:
         listing = scorable(self._test_listing, self.classes)
         is_folder = (self.corrections.source.call or [""])[0] == "from_folder"
         part = self._checked(listing, self.settings.on_bad_file, may_hold_masks=is_folder)
-        leaks, remarks = self._leaks_of(part), part.listing.remarks
+        leaks, remarks = self._leaks(self._part, part), part.listing.remarks
         remarks.doubts += leaks.doubts
         loader = self._loader_over(part, self.settings.on_bad_file, leaks.paths)
         self._copies += leaks.copies
@@ -497,8 +507,13 @@ class ImageData:
             listing = as_corrected(listing, self.classes, self.corrections)
         part = self._checked(listing, "skip", may_hold_masks=is_labelled)
         part.listing.classes = class_names_in(part.listing) or None
-        leaked = self._leaks_of(part).paths if is_labelled else frozenset()
-        return self._loader_over(part, "skip", leaked)
+        if not is_labelled:
+            return self._loader_over(part, "skip", frozenset())
+        # These may be the validation images themselves, so they are compared with training alone.
+        known = self._part.listing.where(side == "train" for side in self._part.listing.splits)
+        return self._loader_over(
+            part, "skip", self._leaks(self._part.narrowed_to(known), part).paths
+        )
 
     def _checked(self, listing: Listing, on_bad_file: str, *, may_hold_masks: bool) -> Part:
         seen = values_seen(self._part.images.facts)
@@ -511,8 +526,8 @@ class ImageData:
             else part
         )
 
-    def _leaks_of(self, part: Part) -> Leaks:
-        return leaks_between(self._part, part, self.corrections.source, self.settings, self.options)
+    def _leaks(self, known: Part, part: Part) -> Leaks:
+        return leaks_between(known, part, self.corrections.source, self.settings, self.options)
 
     def _loader_over(self, part: Part, on_bad_file: str, leaked: frozenset[str]) -> ImageLoader:
         listing = part.listing

@@ -91,6 +91,7 @@ def leaks_between(
         [column.get(path, "") for path in images.paths] if column else [],
         source.group_column,
     )
-    both.groups = find_groups(both, copies[:, OR_TURNED], settings.group_pattern, drawn=False).names
+    pictures, pattern = copies[:, OR_TURNED], settings.group_pattern
+    both.groups = find_groups(both, pictures, images.thumbnails, pattern, drawn=False).names
     both.paths = list(images.paths)
     return leaks_in(Part(both, images, copies), "test")

@@ -27,17 +27,20 @@ _MASK_FOLDERS = {
     "mask", "masks", "annotations", "labels", "groundtruth", "gt", "segmentation", "segmentations",
     "segmentationclass", "segmentationobject", "trimaps",
 }  # fmt: skip
-_WORD = r"masks?|seg|segmentation|segmented|gt|labels?|anno(?:tation)?"
+_WORD = r"masks?|seg|segmentation|segmented|gt|labels?|anno(?:tation)?|lesion"
 _NAME = re.compile(
-    rf"((?:{_WORD})[_. -])?(.*?)(?:([_. -](?:{_WORD}))(?:_?\d+)?)?(\.\w+)", re.I | re.S
+    rf"(?:((?:{_WORD})[_. -])|im(?:age|g)[_. -])?(.*?)(?:([_. -](?:{_WORD}))(?:_?\d+)?)?(\.\w+)",
+    re.I | re.S,
 )
-_SIGN = re.compile("mask|seg|gt|label|anno|truth|trimap")
+_SIGN = re.compile("mask|seg|gt|label|anno|truth|trimap|_lesion")
 _LOOKED_AT, _UNLIKE = 12, 5  # files of a kind; grey levels
 
 
-def _is_black_and_white(path: str) -> bool:
+def _is_black_and_white(path: str, may_be_pale: bool) -> bool:
     with suppress(BadImageError):
-        return bool((abs(read_squashed(path, 96, Colors()) - 127.5) > 115).mean() > 0.8)
+        pixels = read_squashed(path, 96, Colors())
+        is_dark_enough = may_be_pale or pixels.mean() < 170  # a drawing is on white paper
+        return bool(is_dark_enough and (abs(pixels - 127.5) > 115).mean() > 0.8)
     return False
 
 
@@ -74,7 +77,9 @@ def _masks(listing: Listing, images: CheckedImages) -> dict[int, int]:
             if not all(looks) and (is_marked or (has_jpegs and not extension.startswith(".jp"))):
                 step = 1 + len(rows) // _LOOKED_AT
                 sample = zip(looks[::step], rows[::step], strict=True)
-                looks = [few or _is_black_and_white(listing.paths[row]) for few, row in sample]
+                looks = [
+                    few or _is_black_and_white(listing.paths[row], is_marked) for few, row in sample
+                ]
             marks |= dict.fromkeys(rows if np.mean(looks) > 0.8 else (), is_marked)
     found, thumbnails = {}, images.thumbnails
     for rows in twins.values():

@@ -22,6 +22,8 @@ from torch import Tensor, nn
 from ..core.describe import describe_layers, first_changed_layer
 from ..core.files import StrPath
 from ..core.state import check_shapes, load_weights, preserve_model
+from ..data.doubts import warn
+from ..data.image_data import ImageData
 from imgtoolkit.deploy.card import (
     CARD_KEY,
     Card,
@@ -89,6 +91,15 @@ class Export:
     def trained_on(self) -> frozenset[str]:
         """The short digests of its training images. Files before version 3 have none."""
         return unpacked_digests(self.card)
+
+    def warn_if_unrecorded(self, data: ImageData | None) -> None:
+        """Say so, if it cannot keep its training images out of the validation of `data`."""
+        if self.card["version"] < 3 and data and data.has_free_split:
+            warn(
+                f"{self.path} is too old to know its training images, so any that are in this data "
+                "may validate. If so, open the data with keep_split=, its run's folder; or, if "
+                "the images are as they were, with group_pattern=False, which gives the old split."
+            )
 
     @property
     def options(self) -> dict[str, Any]:

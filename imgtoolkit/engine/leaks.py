@@ -21,7 +21,8 @@ _notes = WeakKeyDictionary[nn.Module, tuple[str, frozenset[str]]]()
 
 def _fingerprint(model: nn.Module) -> str:
     weights = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
-    return repr([weight.detach().flatten()[:8].tolist() for weight in weights[:1] + weights[-2:]])
+    chosen = weights[:: 1 + len(weights) // 4] + weights[-2:]
+    return repr([weight.detach().flatten()[:8].tolist() for weight in chosen if not weight.is_meta])
 
 
 def note_trained(model: nn.Module, digests: frozenset[str]) -> None:
@@ -30,9 +31,9 @@ def note_trained(model: nn.Module, digests: frozenset[str]) -> None:
 
 
 def trained_on(model: nn.Module) -> frozenset[str]:
-    """What was noted, unless the weights have been replaced."""
-    fingerprint, digests = _notes.get(model, ("", frozenset()))
-    return digests if digests and fingerprint == _fingerprint(model) else frozenset()
+    """What was noted of a model with these weights."""
+    noted = {fingerprint: digests for fingerprint, digests in list(_notes.values()) if digests}
+    return noted.get(_fingerprint(model), frozenset()) if noted else frozenset()
 
 # %% ../../nbs/engine/leaks.ipynb #47fde228
 WITHOUT_LEAKS = "_without_leaks"  # after a metric's name

@@ -150,6 +150,8 @@ def fine_tune(
         data = backbone.suited(folder_or_data)
         said = f"learn.data has the mean and std that {model} expects: {data.stats}."
         notes = [] if data is folder_or_data else [said]
+    if backbone.export:
+        backbone.export.warn_if_unrecorded(data)
     with preserve_rng():
         seed_everything(seed)
         network = backbone.build(data.classes, data.options.size, median_side(data))
@@ -184,7 +186,7 @@ def fine_tune(
     if learn.validates:
         say(f"The head alone: {_in_words(learn)}.")
     else:
-        warn("There are no validation images, so the result is unchecked. Set valid_fraction=.")
+        warn("There are no validation images, so the result is unchecked. See learn.data.")
     if unfreeze is True or (unfreeze and (epochs or (learn.validates and _may_pay(learn)))):
         say(_try_unfreezing(learn, epochs))
     return learn

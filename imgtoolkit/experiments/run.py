@@ -41,9 +41,9 @@ def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) ->
     recorded = listing_in_record(origin, split)
     with suppress(ValueError) if recorded.paths else nullcontext():
         data = ImageData.from_origin(origin, device=device)
-        has_all = {*recorded.paths} <= {*data.frame["path"], *data.corrections.read()}
-        has_all &= {*fit.settings["classes"]} <= {*data.classes}
-        if has_all or not recorded.paths:
+        labels = dict(zip(data.frame["path"], data.frame["label"], strict=True))
+        decided, rows = data.corrections.read(), zip(recorded.paths, recorded.labels, strict=True)
+        if all(p in decided or labels.get(p) in ([*own], *own[:1]) for p, own in rows):
             return data
     arguments = {
         k: x for k, x in read_origin(origin)[1].items() if k in DataOptions.__annotations__

@@ -176,6 +176,8 @@ def listing_in_record(origin: Mapping[str, Any], split: pd.DataFrame) -> Listing
             listing.add(
                 [str(root / name)], tuple(literal_eval(label)) if is_multi else (label,), side
             )
+    if gone := len(rows) - len(listing.paths):
+        listing.remarks.doubts.append(f"{gone:,} of the run's images are no longer in {root}.")
     return listing
 
 

@@ -320,6 +320,7 @@ class Steering:
             load_weights(model, export.weights_for(model, self.setup.data.classes), file)
             if (temperature := export.card["temperature"]) != 1:
                 self.temperatures.note(model, temperature)
+            export.warn_if_unrecorded(self.setup.data.image_data)
             self._inherited, self.classes = export.trained_on, self.setup.data.classes
         else:
             state, split = on_first_rank(lambda: (read_checkpoint(file), read_split(file.parent)))

@@ -114,7 +114,7 @@ def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 
 def read_sheet(file: Path) -> Sheet:
     """The cells of `file`; none if it does not exist yet."""
-    text, encoding = read_text(file) if file.exists() else ("", "")
+    text, encoding = read_text(file, None, "save it as CSV UTF-8") if file.exists() else ("", "")
     if not (text := text.rstrip("\n")).strip():
         return Sheet(file)
     for separator in ",;\t|":

@@ -18,6 +18,7 @@ from .walking import Folder
 
 # %% ../../../nbs/data/sources/layouts.ipynb #d6b4ca69
 _PLAIN_NAMES = {"train", "training", "val", "valid", "validation", "test"}
+_OWNER = re.compile(r"(patient|subject|participant|person|sub|case)[ _-]?\d", re.IGNORECASE)
 _WRAPPERS = {"data", "dataset", "images", "photos", "classes"}
 
 
@@ -134,6 +135,11 @@ def find_layout(root: Folder, given: Layout, classes: Collection[str], remarks: 
         free, train = [folder for folder in folders if folder.name not in classes], []
     else:
         free, train = folders, _training_folders(folders, held_out, remarks)
+        nested = [folder for folder in folders if class_names(folder) and not role_of(folder)]
+        if not train and (
+            len(nested) > 1 and (classes or all(_OWNER.match(f.name) for f in nested))
+        ):
+            train = nested  # a folder for each patient or source, with the classes inside
     free = [folder for folder in free if folder not in train]
     if not train:
         names = [folder.name for folder in folders]
@@ -188,7 +194,8 @@ def _explain(layout: Layout, classes_given: bool, remarks: Remarks) -> None:
     if len(twins) > 1:
         last = min(twins[::-1], key=lambda own: (own in layout.train, len([*own.images()]))).name
         raise ValueError(
-            f"{_names(twins)} hold the same folders ({some(sorted(class_names(twins[0])))}). If "
-            f"they are splits, pass valid_folder={last!r}, test_folder={last!r} or "
-            f"exclude={[last]}. If they are classes, pass classes={[f.name for f in twins][:20]}."
+            f"{_names(twins)} hold the same folders. If those are the classes, pass "
+            f"classes={sorted(class_names(twins[0]))[:20]} to draw a split, or else "
+            f"valid_folder={last!r}, test_folder={last!r} or exclude={[last]}. If they are not, "
+            f"pass classes={[folder.name for folder in twins][:20]}."
         )

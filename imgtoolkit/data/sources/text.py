@@ -18,7 +18,7 @@ _ENCODINGS = [
     "ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be",
     "cp1252",
 ]  # fmt: skip
-_REMEDY = "save it as UTF-8, or pass its encoding=, such as 'utf-8', 'cp1251' or 'shift_jis'"
+_REMEDY = "save it as CSV UTF-8, or pass its encoding=, such as 'utf-8', 'cp1252' or 'cp1251'"
 
 
 def read_bytes(path: StrPath) -> bytes:
@@ -29,7 +29,7 @@ def read_bytes(path: StrPath) -> bytes:
     return file.read_bytes()
 
 
-def read_text(path: StrPath, encoding: str | None = None) -> tuple[str, str]:
+def read_text(path: StrPath, encoding: str | None = None, remedy: str = _REMEDY) -> tuple[str, str]:
     """The file's text, with `\\n` line ends and no byte-order mark, and its encoding."""
     from charset_normalizer import from_bytes
 
@@ -44,11 +44,11 @@ def read_text(path: StrPath, encoding: str | None = None) -> tuple[str, str]:
         )
         text = re.sub(r"\r+\n?", "\n", data.decode(found).lstrip("\ufeff").rstrip("\x1a\0"))
     except (LookupError, UnicodeError):
-        raise ValueError(f"{path} is not {encoding or 'Unicode'} text: {_REMEDY}.") from None
+        raise ValueError(f"{path} is not {encoding or 'Unicode'} text: {remedy}.") from None
     if found == "cp1252" != encoding and (sample := re.search(r"\w*[^\0-\x7f][^\s,;]*", text)):
         if data.decode("utf-8", "replace").encode() == data:
-            raise ValueError(f"{path} may be UTF-8 or cp1252. Say which, as in encoding='utf-8'.")
-        warn(f"{path} was read as cp1252, giving {sample[0]!r:.50}. If that is wrong, {_REMEDY}.")
+            raise ValueError(f"{path} may be UTF-8 or cp1252: {remedy}.")
+        warn(f"{path} was read as cp1252, giving {sample[0]!r:.50}. If that is wrong, {remedy}.")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(

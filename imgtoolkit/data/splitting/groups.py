@@ -21,6 +21,7 @@ from imgtoolkit.data.splitting.relations import (
     by_subject,
     by_take,
     by_version,
+    follow_an_original,
     with_changes_last,
 )
 
@@ -66,6 +67,7 @@ def _join(relations: dict[str, list[str]], n: int) -> tuple[list[str], list[str]
 def find_groups(
     listing: Listing,
     copies: Array,
+    thumbnails: Array,
     pattern: str | Literal[False] | None,
     *,
     drawn: bool,
@@ -80,14 +82,19 @@ def find_groups(
     relations[f"the column {listing.group_column}"] = listing.groups
     relations["group_pattern"] = by_pattern(names, pattern) if pattern else []
     copied, names = _by_copies(names, copies), with_changes_last(names, labels)
+    versions = by_version(names, labels) if guesses else []
     if guesses and not pattern:
         relations["the id in their path"] = ids = by_subject(names, labels)
-        # What has an owner needs no guess from its folder, which may hold many owners.
-        rest = [i for i, own in enumerate(listing.groups or ids) if not (own or ids[i])]
-        takes = by_take([names[i] for i in rest], [labels[i] for i in rest], remarks, drawn=drawn)
+        # What has an owner or an original needs no guess from its folder, which may hold many.
+        placed = follow_an_original(names, versions)
+        rest = [
+            i for i, own in enumerate(listing.groups or ids) if not (own or ids[i] or i in placed)
+        ]
+        paths, classes = [names[i] for i in rest], [labels[i] for i in rest]
+        takes = by_take(paths, classes, thumbnails[rest], remarks, drawn=drawn)
         found = dict(zip(rest, takes, strict=True))
         relations["their sub-folder or series"] = [found.get(i, "") for i in range(len(names))]
     if guesses:
-        relations["their names, as versions of one photo"] = by_version(names, labels)
+        relations["their names, as versions of one photo"] = versions
         relations[AS_COPIES] = copied
     return Groups(*_join(relations, len(names)), remarks.notes)

@@ -56,12 +56,16 @@ def _drawn(
 # %% ../../../nbs/data/splitting/sides.ipynb #f185ba55
 def _note(listing: Listing, groups: Groups, fraction: float) -> None:
     sizes = Counter(zip(listing.labels, listing.splits, strict=True))
-    large = [
-        f"{'|'.join(labels)} ({n / (n + sizes[labels, 'train']):.0%})"
-        for (labels, side), n in sizes.items()
-        if side == "valid" and n > 1 + 1.5 * fraction * (n + sizes[labels, "train"])
+    shares = {
+        "|".join(labels): (sizes[labels, "valid"], sizes[labels, "valid"] + sizes[labels, "train"])
+        for labels in sorted({labels for labels, _ in sizes} if not listing.multi_label else ())
+    }
+    odd = [
+        f"{n} of {total} {name}"
+        for name, (n, total) in shares.items()
+        if abs(n - fraction * total) > 1 + fraction * total / 2
     ]
-    uneven = f" Whole groups hold out much of {some(large)}." * (bool(large) > listing.multi_label)
+    uneven = f" As groups move whole, validation has {some(odd)}." * bool(odd)
     listing.remarks.notes.append(
         f"Related images were kept on one side of the split: {'; '.join(groups.by)}.{uneven} "
         "See data.frame['group'], and group_pattern= to change that."
@@ -78,16 +82,15 @@ def settle_split(
     drawn = None in listing.splits or ("valid" not in listing.splits and asked)
     if pattern and not any(by_pattern(names := listing.names(), pattern)):
         raise ValueError(f"group_pattern={pattern!r} fits no path, such as {names[0]}.")
-    inputs = [images.facts["key"], copies, f"{pattern!r} {listing.group_column} {drawn}"]
-    groups = Groups(
-        *_recalled(
-            "groups",
-            listing,
-            settings,
-            inputs,
-            lambda: find_groups(listing, copies, pattern, drawn=drawn),
-        )
-    )
+    inputs = [
+        *(images.facts[k] for k in ("key", "digest")),
+        f"{pattern} {listing.group_column} {drawn}",
+    ]
+
+    def search() -> Groups:
+        return find_groups(listing, copies, images.thumbnails, pattern, drawn=drawn)
+
+    groups = Groups(*_recalled("groups", listing, settings, inputs, search))
     listing.groups = groups.names
     if not drawn:
         if asked:
