@@ -143,7 +143,9 @@ class ImageData:
         decisions = corrections.read(listing.remarks)
         self.corrections = replace(corrections, applied=changes_digest(self.root, decisions))
         self.settings, self._part = settings, open_training(listing, settings, options, decisions)
-        tests = listing.where(split == "test" for split in listing.splits)
+        tests = listing.where(
+            [s == "test" for s in listing.splits] if "test" in listing.splits else ()
+        )
         self._test_listing = replace(corrected(tests, decisions), remarks=Remarks())
         part, opened = self._part, self._part.listing
         self.options = replace(options, value_range=_value_range(part, options.value_range))

@@ -64,12 +64,12 @@ def export_classifier(
 ) -> Path:
     """The work of `Learner.export`. An earlier export is replaced; any other file is not."""
     path, is_onnx = path.expanduser(), path.suffix.lower() == ".onnx"
-    if path.suffix.lower() not in (".safetensors", ".onnx", ""):
-        raise ValueError(f"{path} names no format of ours. End it in .safetensors or .onnx.")
     if path.exists() and not (has_weights(path) or is_onnx_export(path)):
         raise FileExistsError(
             f"{path} exists and is not an exported classifier. Choose another name."
         )
+    if path.suffix.lower() not in (".safetensors", ".onnx", ""):
+        raise ValueError(f"{path} names no format of ours. End it in .safetensors or .onnx.")
     card = {
         "format": "imgtoolkit-classifier",
         "version": CLASSIFIER_VERSION,

@@ -116,7 +116,7 @@ def _same_detail(one: Array, other: Array, is_converted: bool) -> bool:
 
 def _same_patches(one: Array, other: Array, is_converted: bool, in_color: bool) -> bool:
     contrast = np.minimum(*(_contrast(_grey(x), _PATCH + 2) for x in (one, other)))
-    lenience = 1 + is_converted
+    lenience = 1.5 if is_converted else 1
     room = lenience * (_PATCH_GAP + lenience * _PER_CONTRAST * contrast) * _PATCH**2
     gaps = np.subtract(one, other, dtype=np.float32)
     # JPEG keeps colours far less exactly than brightness.

@@ -54,9 +54,8 @@ def _join(relations: dict[str, list[str]], n: int) -> tuple[list[str], list[str]
         if shared := [key for key in sizes if sizes[key] > 1]:
             first = joined(first, np.array([(row, leaders[keys[row]]) for row in rows]))
             images = sum(sizes[key] for key in shared)
-            by.append(
-                f"{images:,} images in {len(shared):,} groups by {words}, such as {shared[0]}"
-            )
+            count = f"{len(shared):,} groups" if shared[1:] else "one group"
+            by.append(f"{images:,} images in {count} by {words}, such as {shared[0]}")
             keyed += sorted(leaders.items())
     names: dict[int, str] = {}
     for key, row in keyed:
