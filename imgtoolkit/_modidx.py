@@ -1515,6 +1515,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'imgtoolkit/deploy/classifier.py'),
                                               'imgtoolkit.deploy.classifier.Evaluation.__repr__': ( 'deploy/classifier.html#evaluation.__repr__',
                                                                                                     'imgtoolkit/deploy/classifier.py'),
+                                              'imgtoolkit.deploy.classifier.check_export_path': ( 'deploy/classifier.html#check_export_path',
+                                                                                                  'imgtoolkit/deploy/classifier.py'),
                                               'imgtoolkit.deploy.classifier.export_classifier': ( 'deploy/classifier.html#export_classifier',
                                                                                                   'imgtoolkit/deploy/classifier.py'),
                                               'imgtoolkit.deploy.classifier.load_classifier': ( 'deploy/classifier.html#load_classifier',

@@ -150,6 +150,10 @@ _RECIPES = {"tour": _tour_recipe, "fast": _fast_recipe, "pretrained": _pretraine
 def _train(args: argparse.Namespace) -> None:
     if args.resume and not args.run_dir:
         raise ValueError("--resume needs --run-dir, the folder of the run to continue.")
+    if args.export:  # now, and not after the training
+        from imgtoolkit.deploy.classifier import check_export_path
+
+        check_export_path(Path(args.export).expanduser())
     given = {name: getattr(args, name) for name in ("size", "batch_size", "device")}
     options = {name: value for name, value in given.items() if value is not None}
     learn = _RECIPES[args.recipe](args, options)
