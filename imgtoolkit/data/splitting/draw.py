@@ -40,55 +40,52 @@ def _strata(listing: Listing) -> list[str]:
 def _wanted(n: int, valid_fraction: float) -> int:
     return min(max(1, round(valid_fraction * n)), n - 1) if valid_fraction else 0
 
+# %% ../../../nbs/data/splitting/draw.ipynb #1f130577
+def _candidates(
+    listing: Listing, strata: list[str], wanted: dict[str, int], seed: int
+) -> list[tuple[bytes, list[int]]]:
+    """The rank and the rows of each group, and of the lone files that may be held out."""
+    names, groups = listing.names(), defaultdict[str, list[int]](list)
+    lone = defaultdict[str, list[int]](list)
+    for row, group in enumerate(listing.groups or [""] * len(names)):
+        if group:
+            groups[group].append(row)
+        elif listing.splits[row] is None:
+            lone[strata[row]].append(row)
+    found = list(zip(_ranks(groups, seed), groups.values(), strict=True))
+    for stratum, rows in lone.items():
+        ranks = _ranks(map(names.__getitem__, rows), seed)
+        first = np.array(ranks, "S32").argsort()[: wanted[stratum]].tolist()
+        found += [(ranks[place], [rows[place]]) for place in first]
+    return found
 
+# %% ../../../nbs/data/splitting/draw.ipynb #1d80f500
 def draw_split(listing: Listing, valid_fraction: float, seed: int) -> list[str | None]:
     """Each file's side. Those that have one keep it, and a class of two or more gets into both."""
-    if listing.groups:
-        return _split_groups(listing, valid_fraction, seed)
-    strata, sides, names = _strata(listing), list(listing.splits), listing.names()
-    totals, held = Counter(strata), Counter(compress(strata, (s == "valid" for s in sides)))
-    new = defaultdict[str, list[int]](list)
-    for row, stratum in enumerate(strata):
-        if sides[row] is None:
-            new[stratum].append(row)
-    for stratum, rows in new.items():
-        if (wanted := _wanted(totals[stratum], valid_fraction) - held[stratum]) > 0:
-            ranks = np.array(_ranks(map(names.__getitem__, rows), seed), "S32")
-            for place in ranks.argpartition(min(wanted, len(rows)) - 1)[:wanted].tolist():
-                sides[rows[place]] = "valid"
-    return [side or "train" for side in sides]
-
-# %% ../../../nbs/data/splitting/draw.ipynb #1f130577
-def _split_groups(listing: Listing, valid_fraction: float, seed: int) -> list[str | None]:
-    strata, sides = _strata(listing), list(listing.splits)
-    groups = defaultdict[str, list[int]](list)
-    for row, name in enumerate(listing.names()):
-        groups[listing.groups[row] or name].append(row)  # no group: a group of one
-    totals, held, undecided = Counter(strata), Counter[str](), []
-    for name, rows in groups.items():
+    strata, sides, undecided = _strata(listing), list(listing.splits), []
+    totals = Counter(strata)
+    wanted = {stratum: _wanted(n, valid_fraction) for stratum, n in totals.items()}
+    for rank, rows in _candidates(listing, strata, wanted, seed):
         if known := {sides[row] for row in rows} - {None}:
             for row in rows:
                 sides[row] = sides[row] or ("train" if "train" in known else "valid")
-            held.update(strata[row] for row in rows if sides[row] == "valid")
         else:
-            rarest = min((totals[strata[row]], strata[row]) for row in rows)
-            undecided.append((rarest, _ranks([name], seed), rows))
+            undecided.append((min((totals[strata[row]], strata[row]) for row in rows), rank, rows))
+    held = Counter(compress(strata, (side == "valid" for side in sides)))
     undecided.sort()
     for only_if_nearer in (True, False):
-        for (total, stratum), _, rows in undecided:
-            counts, short = Counter(strata[row] for row in rows), _wanted(total, valid_fraction)
-            short -= held[stratum]
-            fits = counts[stratum] <= 2 * short if only_if_nearer else short and not held[stratum]
-            most = max(0.5, 2 * valid_fraction) if only_if_nearer else 1
-            spared = all(
-                held[name] + n <= min(most * totals[name], totals[name] - 1)
-                for name, n in counts.items()
-            )
-            if fits and spared and sides[rows[0]] is None:
-                held += counts
+        most = max(0.5, 2 * valid_fraction) if only_if_nearer else 1
+        for (_, stratum), _, rows in undecided:
+            if (short := wanted[stratum] - held[stratum]) <= 0 or sides[rows[0]]:
+                continue
+            counts = Counter(map(strata.__getitem__, rows))
+            fits = counts[stratum] <= 2 * short if only_if_nearer else not held[stratum]
+            room = {name: max(wanted[name], most * totals[name]) for name in counts}
+            if fits and all(held[k] + n <= min(room[k], totals[k] - 1) for k, n in counts.items()):
+                held.update(counts)
                 for row in rows:
                     sides[row] = "valid"
-        undecided.sort(key=lambda group: len(group[2]))  # a class with none takes its smallest
+        undecided.sort(key=lambda group: len(group[2]))
     return [side or "train" for side in sides]
 
 # %% ../../../nbs/data/splitting/draw.ipynb #92ce1009
