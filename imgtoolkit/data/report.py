@@ -8,7 +8,6 @@ __all__ = ['count_classes', 'report_classes', 'report_shapes']
 # %% ../../nbs/data/report.ipynb #7b9fdfa7
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
