@@ -13,7 +13,7 @@ import torch
 
 def hardware(device: str = "cpu") -> str:
     """One line that says where the figures were taken."""
-    from imgtoolkit.core.precision import native_precision
+    from imgtoolkit.core.devices import native_precision
 
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None

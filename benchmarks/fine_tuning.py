@@ -56,7 +56,7 @@ def fastai(folder: str, test: str, seed: int) -> dict[str, float]:
     import fastai.vision.all as fa
     import torch
 
-    from imgtoolkit.core.precision import native_precision
+    from imgtoolkit.core.devices import native_precision
 
     fa.set_seed(seed)
     loaders = fa.ImageDataLoaders.from_folder(

@@ -16,8 +16,7 @@ import torchvision
 from common import hardware, in_turns
 from torch import nn
 
-from imgtoolkit.core.memory import reuse_freed_memory
-from imgtoolkit.core.precision import DTYPES, native_precision
+from imgtoolkit.core.devices import DTYPES, native_precision, reuse_freed_memory
 from imgtoolkit.diagram.diagram import draw
 from imgtoolkit.diagram.values import LayerValues
 from imgtoolkit.models.mish import Mish

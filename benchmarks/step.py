@@ -11,7 +11,7 @@ from common import fastai_learner, hardware, in_turns, speed_up
 from torch import nn
 
 import imgtoolkit as itk
-from imgtoolkit.core.memory import reuse_freed_memory
+from imgtoolkit.core.devices import reuse_freed_memory
 
 
 class StepTimes(itk.Callback):

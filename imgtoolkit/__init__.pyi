@@ -4,13 +4,13 @@ from .analysis.checks.findings import Diagnosis as Diagnosis
 from .analysis.mistakes import Mistakes as Mistakes
 from .analysis.saliency import Saliency as Saliency
 from .analysis.saliency import explain as explain
-from .core.formats import CheckpointError as CheckpointError
+from .core.files import CheckpointError as CheckpointError
 from .core.params import group_by_key as group_by_key
 from .core.params import params_with_parents as params_with_parents
 from .core.params import split_params as split_params
 from .core.params import union as union
-from .core.timing import Timer as Timer
-from .core.version import __version__ as __version__
+from .core.progress import Timer as Timer
+from .core.files import __version__ as __version__
 from .data.adapters.combine import Chain as Chain
 from .data.adapters.combine import Map as Map
 from .data.adapters.combine import synthetic_loader as synthetic_loader
@@ -101,7 +101,7 @@ from .train.learner import Learner as Learner
 from .train.loop import DivergenceError as DivergenceError
 from .train.lr_find.sweep import Sweep as Sweep
 from .viz.colors import ColorMap as ColorMap
-from .viz.dot import DotGraph as DotGraph
+from .diagram.dot import DotGraph as DotGraph
 from .viz.images import ImageGrid as ImageGrid
 from .widgets.finder import lr_finder as lr_finder
 from .widgets.mistakes import mistakes as mistakes

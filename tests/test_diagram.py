@@ -22,13 +22,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision import models
 
 from imgtoolkit.diagram.diagram import draw
+from imgtoolkit.diagram.dot import DotGraph
+from imgtoolkit.diagram.flowchart import MAX_NODES
 from imgtoolkit.graph.builder import Graph
 from imgtoolkit.graph.layers import Add, Concat
 from imgtoolkit.graph.network import Network, to_network
 from imgtoolkit.models.mish import Mish
 from imgtoolkit.models.xresnet import xresnet18
-from imgtoolkit.viz.dot import DotGraph
-from imgtoolkit.viz.flowchart import MAX_NODES
 
 SVG = "{http://www.w3.org/2000/svg}"
 

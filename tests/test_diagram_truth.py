@@ -23,13 +23,13 @@ from torchvision import models
 
 from imgtoolkit.diagram import record
 from imgtoolkit.diagram.diagram import draw
+from imgtoolkit.diagram.dot import DotGraph
+from imgtoolkit.diagram.flowchart import Box, Flowchart
+from imgtoolkit.diagram.layout import lay_out_u
 from imgtoolkit.graph.layers import Add, Concat
 from imgtoolkit.graph.network import Network, to_network
 from imgtoolkit.models.mish import Mish
 from imgtoolkit.models.xresnet import xresnet18, xresnet50
-from imgtoolkit.viz.dot import DotGraph
-from imgtoolkit.viz.flowchart import Box, Flowchart
-from imgtoolkit.viz.u_layout import lay_out_u
 
 TORCHVISION = {
     "alexnet": {},

@@ -10,10 +10,10 @@ from test_diagram import boxes, weightless
 from torch import nn
 from torchvision import models
 
+from imgtoolkit.diagram import layout
 from imgtoolkit.diagram.diagram import draw
 from imgtoolkit.diagram.values import LayerValues
 from imgtoolkit.graph.network import Network, to_network
-from imgtoolkit.viz import layout
 
 
 def dead(**changed):

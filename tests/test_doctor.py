@@ -16,13 +16,12 @@ from torch import nn
 
 import imgtoolkit as itk
 from imgtoolkit import cli
-from imgtoolkit.core import distributed, gpus
+from imgtoolkit.core import devices, distributed
 from imgtoolkit.doctor.batches import check_batches
-from imgtoolkit.doctor.gradients import check_gradients
 from imgtoolkit.doctor.installation import check_dali, check_device
-from imgtoolkit.doctor.isolation import Child
+from imgtoolkit.doctor.report import Child
 from imgtoolkit.doctor.speed import check_speed
-from imgtoolkit.doctor.training import check_fine_tuning, check_training
+from imgtoolkit.doctor.training import check_fine_tuning, check_gradients, check_training
 from imgtoolkit.engine.engine import Engine
 
 
@@ -51,7 +50,7 @@ def test_a_machine_without_dali_and_jupyter_passes(tmp_path, photos):
 
 PLANTED = """
 import ctypes, os, pathlib, sys, time
-from imgtoolkit.doctor.results import Result
+from imgtoolkit.doctor.report import Result
 
 def crash(**_):
     print("the decoder's last words", flush=True)
@@ -256,10 +255,10 @@ def test_a_gpu_that_torch_cannot_use_is_reported_once(machine, cuda, script, sai
 
 def test_gpus_that_are_absent_or_hidden_are_no_problem(machine, monkeypatch):
     machine("13.0", "echo No devices were found; exit 6")
-    assert gpus.gpu_problem() is None
+    assert devices.gpu_problem() is None
     machine(None, "echo A100, 580.95.05, 8.0")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert gpus.gpu_problem() is None
+    assert devices.gpu_problem() is None
     assert "Try 'cpu'" in check_device("gpu").text
 
 

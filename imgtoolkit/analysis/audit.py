@@ -35,7 +35,7 @@ from ..data.sources.listing import Labels
 from ..data.sources.spreadsheets import cell_text
 from ..data.sources.walking import absolute
 from ..viz.images import ImageGrid
-from ..viz.tables import as_text_block, table_html, text_html
+from ..viz.text import as_text_block, table_html, text_html
 
 # %% ../../nbs/analysis/audit.ipynb #f4385b46
 _COLUMNS = ["path", "split", "issue", "suggested", "other", "score", "label"]

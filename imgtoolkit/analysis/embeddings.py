@@ -23,8 +23,8 @@ from torch import Tensor
 from ..core.describe import describe_layers, describe_own_layers
 from ..core.distributed import gather, on_first_rank, world
 from ..core.files import atomic_write, cache_dir
-from ..core.notebook import progress_bar
 from ..core.params import union
+from ..core.progress import progress_bar
 from ..core.state import preserve_rng, state_digest
 from ..data.loading.loader import ImageLoader
 from ..data.loading.preprocessing import describe_preprocessing

@@ -26,10 +26,8 @@ from ..engine.metrics import in_chunks
 from ..engine.predictions import Predictions
 from ..viz.chart import Chart, Pane, Scale, Series
 from ..viz.images import ImageGrid, tensor_pixels
-from ..viz.labels import distinct_labels, number_text
-from ..viz.matrix import matrix_html
 from ..viz.plots import colour
-from ..viz.tables import table_html
+from ..viz.text import distinct_labels, matrix_html, number_text, table_html
 
 # %% ../../nbs/analysis/mistakes.ipynb #581b2044
 NOTHING = "(nothing)"

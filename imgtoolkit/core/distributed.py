@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from .gpus import gpu_problem
+from .devices import gpu_problem
 
 T = TypeVar("T")
 

@@ -56,7 +56,7 @@ from .sources.listing import Listing
 from .sources.split_files import list_split_files
 from .sources.tables import Columns, list_dataframe, list_table_file
 from .splitting.draw import draw_split, known_sides, read_manifest
-from ..viz.tables import as_text_block, table_html, text_html
+from ..viz.text import as_text_block, table_html, text_html
 
 if TYPE_CHECKING:
     from imgtoolkit.viz.images import ImageGrid

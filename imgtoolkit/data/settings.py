@@ -17,9 +17,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..core.arguments import check_choice, check_number, check_pattern
+from ..core.arguments import check_choice, check_number, check_pattern, spells_out
 from ..core.files import StrPath, cache_dir
-from ..core.signatures import spells_out
 from .loading.options import Interpolation, PipelineOptions, ResizeMode
 from .loading.samplers import MultiScale, Size
 from .sources.spreadsheets import cell_text

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.arguments import check_choice, check_number
-from ..core.formats import check_version
-from ..core.precision import DTYPES, without_cudnn
+from ..core.devices import DTYPES, without_cudnn
+from ..core.files import check_version
 from ..core.state import preserve_modes, preserve_rng, seed_everything
 from ..data.images.checks import SHORT_DIGEST
 from ..data.loading.options import PipelineOptions

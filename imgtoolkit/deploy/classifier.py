@@ -20,9 +20,9 @@ from torch import Tensor, nn
 
 from ..core.arguments import check_choice, check_number
 from ..core.describe import describe_layers
+from ..core.devices import native_precision
 from ..core.distributed import resolve_device
 from ..core.files import StrPath, atomic_write
-from ..core.precision import native_precision
 from ..data.any_images import Images, as_files
 from ..data.corrections import as_corrected
 from ..data.doubts import warn

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from .blocks import Stages, is_dense
+from .flowchart import shorten
 from .outline import GENERIC_KINDS, Layer, Outline
 from ..graph.examples import shapes_text
 from ..graph.names import function_label
-from ..viz.flowchart import shorten
 
 # %% ../../nbs/diagram/captions.ipynb #51e07b0f
 def count_text(count: float) -> str:

@@ -17,8 +17,10 @@ import pandas as pd
 from torch import nn
 
 from ..core.arguments import check_choice, check_number
-from ..core.precision import DTYPES
+from ..core.devices import DTYPES
 from .captions import Wording
+from .dot import Drawing
+from .flowchart import Box, shorten, text_width
 from .outline import Layer, Outline
 from .painter import FlopsPainter, Painter, ParamsPainter, TimePainter
 from .painter import depth_of as depth_of
@@ -34,8 +36,7 @@ from ..graph.executor import Wired
 from ..graph.network import to_network
 from ..graph.shapes import example_of
 from ..viz.colors import SHARE_COLORS
-from ..viz.dot import DEFAULT_WIDTH, Drawing, Size
-from ..viz.flowchart import Box, shorten, text_width
+from ..viz.text import DEFAULT_WIDTH, Size
 
 # %% ../../nbs/diagram/diagram.ipynb #056aebf3
 class _BlankPainter(Painter):

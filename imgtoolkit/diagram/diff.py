@@ -20,6 +20,8 @@ from torch import nn
 from ..core.arguments import check_choice
 from .captions import count_text, time_text
 from .diagram import Subject, Trainable, check_depth, outline_of
+from .dot import Drawing
+from .flowchart import Box
 from .matching import Matching, leaves_of
 from .outline import Layer, Outline
 from .painter import Painter
@@ -30,8 +32,7 @@ from ..graph.executor import Wired
 from ..graph.layers import Call
 from ..graph.network import to_network
 from ..graph.structure import unique_name
-from ..viz.dot import DEFAULT_WIDTH, Drawing, Size
-from ..viz.flowchart import Box
+from ..viz.text import DEFAULT_WIDTH, Size
 
 # %% ../../nbs/diagram/diff.ipynb #cbbf0f93
 class _Union:

@@ -12,11 +12,11 @@ from functools import cached_property
 
 from .blocks import Blocks, links
 from .captions import Wording, count_text, facts, time_text
+from .dot import Panel
+from .flowchart import MAX_CLUSTER_DEPTH, Box, Flowchart, fits, shorten
 from .outline import Layer, Outline
 from ..graph.examples import shapes_text
 from ..viz.colors import FAMILY_COLORS, SHARE_COLORS, ColorMap, share_band
-from ..viz.dot import Panel
-from ..viz.flowchart import MAX_CLUSTER_DEPTH, Box, Flowchart, fits, shorten
 
 # %% ../../nbs/diagram/painter.ipynb #a0ce8ace
 MAX_PANELS = 24

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
-from ..core.memory import reuse_freed_memory
-from ..core.precision import DTYPES, choose_precision
+from ..core.devices import DTYPES, choose_precision, reuse_freed_memory
 from ..core.state import get_rng_state, preserve_rng, set_rng_state, set_training_modes
 from .outline import Lap, Outline
 from .record import Recorder

@@ -17,7 +17,7 @@ import numpy as np
 from ..core.arguments import check_choice, nearest_hint
 from .outline import Layer, Outline
 from ..viz.colors import BROKEN_COLOR, SHARE_COLORS, ColorMap, ramp, share_band
-from ..viz.labels import number_text
+from ..viz.text import number_text
 
 # %% ../../nbs/diagram/values.ipynb #1af271b4
 @dataclass(frozen=True)

@@ -10,11 +10,10 @@ from contextlib import suppress
 
 import torch
 
+from ..core.devices import gpu_problem, native_precision, nvidia_cards
 from ..core.distributed import resolve_device
-from ..core.gpus import gpu_problem, nvidia_cards
-from ..core.precision import native_precision
 from ..data.loading.rendering import dali_is_installed
-from .results import Result
+from .report import Result
 
 # %% ../../nbs/doctor/installation.ipynb #f72d26f9
 def _described(device: torch.device) -> str:

@@ -25,8 +25,8 @@ from ..data.loading.loader import ImageLoader
 from ..data.loading.options import PipelineOptions
 from ..data.loading.rendering import dali_is_installed
 from ..data.sources.walking import find_images
-from .images import write_photos
-from .results import Result
+from .batches import write_photos
+from .report import Result
 from ..models.xresnet import xresnet18
 from ..train.callbacks.base import Callback, LearnerView
 from ..train.learner import Learner

@@ -17,14 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from ..core.devices import DTYPES, choose_precision, reuse_freed_memory, to_device
 from imgtoolkit.core.distributed import (
     in_process_group,
     resolve_device,
     share_from_first_rank,
     world,
 )
-from ..core.memory import reuse_freed_memory
-from ..core.precision import DTYPES, choose_precision
 from imgtoolkit.core.state import (
     drop_hub_kernels,
     preserve_model,
@@ -32,7 +31,6 @@ from imgtoolkit.core.state import (
     preserve_rng,
     set_training_modes,
 )
-from ..core.transfer import to_device
 from .losses import Loss, check_head, loss_parameters
 from .scaling import without_waiting
 from .step import Step

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, SequentialSampler, Subset
 
+from ..core.devices import to_device
 from ..core.distributed import gather
-from ..core.transfer import to_device
 from ..data.loading.loader import ImageLoader
 from .epochs import ResumableLoader
 

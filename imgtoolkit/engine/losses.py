@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.transfer import to_device
+from ..core.devices import to_device
 from .step import first_output
 
 Loss = Callable[[Any, Tensor], Tensor]

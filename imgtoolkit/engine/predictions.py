@@ -20,7 +20,7 @@ from ..core.arguments import check_number
 from ..data.loading.loader import ImageLoader
 from .calibration import calibration_error, reliability
 from .metrics import class_counts, class_scores, in_chunks
-from ..viz.tables import table_html
+from ..viz.text import table_html
 
 # %% ../../nbs/engine/predictions.ipynb #c5440a71
 UNSURE = "unsure"

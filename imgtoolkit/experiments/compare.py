@@ -23,7 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.arguments import check_choice, check_number
 from ..core.files import StrPath
-from ..core.notebook import progress_bar
+from ..core.progress import progress_bar
 from ..core.state import cpu_copy, preserve_rng, seed_everything
 from ..data.images.checks import digest
 from ..diagram.diagram import Diagram, draw

@@ -20,9 +20,8 @@ from scipy.special import stdtrit
 from ..diagram.diff import Diff
 from ..engine.metrics import direction, is_share
 from .run import Run
-from ..viz.figures import png_tag, to_png
-from ..viz.plots import plot_variants
-from ..viz.tables import as_text_block, table_html, text_html
+from ..viz.plots import plot_variants, png_tag, to_png
+from ..viz.text import as_text_block, table_html, text_html
 
 # %% ../../nbs/experiments/comparison.ipynb #4c401cae
 def _mean_and_margin(values: Any) -> tuple[float, float]:

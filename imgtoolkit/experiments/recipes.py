@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..core.arguments import check_number
+from ..core.arguments import check_number, spells_out
 from ..core.files import StrPath
-from ..core.signatures import spells_out
 from ..core.state import preserve_rng, seed_everything
 from ..data.image_data import ImageData
 from ..data.loading.options import image_sizes

@@ -17,12 +17,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from ..core.arguments import nearest_hint
-from ..core.files import StrPath
-from ..core.formats import CheckpointError
+from ..core.files import CheckpointError, StrPath
 from ..engine.metrics import is_share
 from .run import Run
 from ..runs.reading import read_record
-from ..viz.tables import table_html
+from ..viz.text import table_html
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -126,7 +125,7 @@ class RunTable:
 
     def plot(self, runs: Chosen = None, *, metric: str | None = None) -> "Figure":
         """The chosen runs' losses, learning rates and `metric`: by default the first's main one."""
-        from imgtoolkit.viz.run_curves import plot_runs
+        from imgtoolkit.viz.plots import plot_runs
 
         if not (histories := {self.name(run): run.history for run in self._chosen(runs)}):
             raise ValueError(f"There are no runs to plot below {self.root}.")

@@ -28,7 +28,7 @@ from .layers import Add, kind_of
 from .select import Selector, select
 from .shapes import ShapeCheck, example_of, remember
 from .structure import Argument, Wiring, unique_name
-from ..viz.dot import DEFAULT_WIDTH, Size
+from ..viz.text import DEFAULT_WIDTH, Size
 
 if TYPE_CHECKING:
     from imgtoolkit.diagram.diagram import Diagram, LayerValues

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.tensors import is_plain_cpu_tensor
+from ..core.devices import is_plain_cpu_tensor
 
 # %% ../../nbs/models/mish.ipynb #0e9020b4
 _SATURATED = 20.0

@@ -12,8 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from ..core.precision import multiplies_in_float32
-from ..core.tensors import is_plain_cpu_tensor
+from ..core.devices import is_plain_cpu_tensor, multiplies_in_float32
 
 # %% ../../nbs/models/winograd.ipynb #9384baa4
 def _row_transforms(side: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ..core.arguments import check_adam_settings, check_number
+from ..core.devices import multiplies_in_float32, native_precision
 from ..core.params import group_by_key
-from ..core.precision import multiplies_in_float32, native_precision
 
 # %% ../../nbs/optim/muon.ipynb #c8dac5e3
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)

@@ -92,7 +92,7 @@ class Schedule:
         return self.code or f"Schedule({source_of(self._lr)}{momentum})"
 
     def _repr_png_(self) -> bytes:
-        from imgtoolkit.viz.figures import to_png
+        from imgtoolkit.viz.plots import to_png
 
         return to_png(self.plot())
 

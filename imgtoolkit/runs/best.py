@@ -12,8 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..core.files import patiently
-from ..core.formats import CheckpointError
+from ..core.files import CheckpointError, patiently
 from .checkpoint import read_checkpoint, write_checkpoint, writing
 from .fits import FitRecord
 from .folder import BEST_FILES, RunFolder

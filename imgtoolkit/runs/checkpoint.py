@@ -16,8 +16,13 @@ from typing import Any
 import torch
 from torch.serialization import get_unsafe_globals_in_checkpoint
 
-from ..core.files import atomic_write, open_to_read, patiently
-from ..core.formats import CheckpointError, check_version
+from imgtoolkit.core.files import (
+    CheckpointError,
+    atomic_write,
+    check_version,
+    open_to_read,
+    patiently,
+)
 
 # %% ../../nbs/runs/checkpoint.ipynb #47e62d56
 RUN_VERSION = 2

@@ -23,6 +23,7 @@ import pandas as pd
 from filelock import Timeout
 
 from imgtoolkit.core.files import (
+    CheckpointError,
     StrPath,
     atomic_write,
     file_lock,
@@ -31,7 +32,6 @@ from imgtoolkit.core.files import (
     remove_partial_files,
     spreadsheet_text,
 )
-from ..core.formats import CheckpointError
 from imgtoolkit.runs.checkpoint import (
     RUN_VERSION,
     State,

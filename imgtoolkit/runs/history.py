@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..core.notebook import running_cell
+from ..core.progress import running_cell
 from ..engine.metrics import RESERVED_NAMES
 from ..engine.readings import LayerReading, readings_table
-from ..viz.tables import table_html
+from ..viz.text import table_html
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -116,7 +116,7 @@ class History:
 
     def html(self, *, last_epoch: float | None = None) -> str:
         """The plot above the table of epochs."""
-        from imgtoolkit.viz.figures import png_tag, to_png
+        from imgtoolkit.viz.plots import png_tag, to_png
 
         plot = png_tag(
             to_png(self.plot(last_epoch=last_epoch)), "Loss, learning rate and metrics by epoch"

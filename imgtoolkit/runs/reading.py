@@ -15,8 +15,7 @@ from typing import Any
 
 import psutil
 
-from ..core.files import open_to_read
-from ..core.formats import CheckpointError, check_version
+from ..core.files import CheckpointError, check_version, open_to_read
 from . import migration
 from .checkpoint import RUN_VERSION, State, read_checkpoint
 from .fits import FitRecord

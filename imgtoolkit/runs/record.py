@@ -21,7 +21,7 @@ from ..optim.schedule_code import parse_schedule
 from .code import run_code
 from .fits import FitRecord, lineage
 from .history import Chunk, History
-from ..viz.tables import as_text_block, table_html, text_html
+from ..viz.text import as_text_block, table_html, text_html
 
 # %% ../../nbs/runs/record.ipynb #ea14c43f
 _PLANNED_ROWS = 2000

@@ -15,8 +15,7 @@ from typing import Any
 from ..core.describe import Description
 from ..core.distributed import gather, on_first_rank
 from ..core.state import cpu_copy, state_digest
-from ..optim.driver import RateDriver
-from ..optim.plans import Position
+from ..optim.plans import Position, RateDriver
 from ..optim.ranger import Ranger
 from ..runs.checkpoint import State
 from ..runs.fits import FitRecord, lineage

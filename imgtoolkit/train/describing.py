@@ -33,8 +33,8 @@ from ..core.state import state_digest
 from ..data.loading.loader import ImageLoader
 from ..data.loading.preprocessing import describe_preprocessing
 from ..models.architectures import build_model, describe_model
-from ..optim.driver import put_at_rest
 from ..optim.optimizers import describe_groups
+from ..optim.plans import put_at_rest
 from ..runs.fits import FitRecord
 from ..runs.split import images_summary
 from .callbacks.base import STEP_HOOKS, Callback, has_hook

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from ..analysis.embeddings import embed
 from ..analysis.label_noise import chance_of_a_wrong_label
 from ..analysis.probe import FOLDS, deal_folds, fit_probe
+from ..core.devices import DTYPES
 from ..core.distributed import in_process_group, on_first_rank
-from ..core.precision import DTYPES
+from ..core.progress import Timer
 from ..core.state import state_digest
-from ..core.timing import Timer
 from ..data.loading.loader import ImageLoader
 from ..engine.calibration import fit_temperature
 from ..engine.leaks import leaked_paths

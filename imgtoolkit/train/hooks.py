@@ -22,10 +22,8 @@ from ..core.params import group_by_key
 from ..engine.metrics import RESERVED_NAMES
 from ..engine.step import Step
 from ..runs.history import STEP_COLUMNS, History
-from .callbacks.averaging import WeightAverage
 from .callbacks.base import Callback, LearnerView, checked_callbacks, has_hook
-from .callbacks.clipping import Clipping
-from .callbacks.mixing import Mixing
+from .callbacks.options import Clipping, Mixing, WeightAverage
 from .callbacks.watching import Watch
 
 # %% ../../nbs/train/hooks.ipynb #a491f927

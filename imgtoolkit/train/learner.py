@@ -30,7 +30,7 @@ from imgtoolkit.core.distributed import (
     world,
 )
 from ..core.files import StrPath
-from ..core.notebook import in_notebook, running_cell
+from ..core.progress import in_notebook, running_cell
 from ..core.state import preserve_rng
 from ..data.image_data import ImageData
 from ..data.loading.loader import ImageLoader

@@ -25,8 +25,8 @@ from imgtoolkit.core.distributed import (
     sum_over_ranks,
     world,
 )
+from ..core.progress import Timer
 from ..core.state import seed_everything, set_rng_state
-from ..core.timing import Timer
 from ..data.loading.loader import ImageLoader
 from ..engine.metrics import direction
 from ..optim.plans import Position, plan_schedule

@@ -31,7 +31,7 @@ from ..engine.losses import ClassificationLoss, Loss, balancing_weights, loss_pa
 from ..engine.metrics import Metric, MetricChoice, resolve_metrics
 from ..optim.optimizers import OPTIMIZER_NAMES, OptimizerChoice, make_optimizer
 from ..runs.split import as_cells
-from .callbacks.averaging import WeightAverage
+from .callbacks.options import WeightAverage
 from .settings import Settings
 
 # %% ../../nbs/train/setup.ipynb #c805bce5

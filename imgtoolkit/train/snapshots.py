@@ -22,7 +22,7 @@ from imgtoolkit.core.state import (
     preserve_model,
     state_digest,
 )
-from ..optim.driver import SCHEDULER_NOTES, RateDriver, put_at_rest
+from ..optim.plans import SCHEDULER_NOTES, RateDriver, put_at_rest
 from ..optim.torch_schedulers import group_rates
 from ..runs.checkpoint import State
 from ..runs.fits import FitRecord

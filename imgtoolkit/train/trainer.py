@@ -17,8 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..core.describe import Description
 from ..core.distributed import in_process_group, on_first_rank
 from ..core.state import preserve_rng, seed_everything, state_digest
-from ..optim.driver import RateDriver
-from ..optim.plans import HEAD_PLAN, Position, Rates, plan_fit
+from ..optim.plans import HEAD_PLAN, Position, RateDriver, Rates, plan_fit
 from ..optim.schedule_code import parse_schedule
 from ..runs.fits import FitRecord
 from .callbacks.base import Callback, checked_callbacks

@@ -17,9 +17,8 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
-from .labels import number_text
 from .plots import loss_ceiling
-from .tables import as_text_block, text_html
+from .text import as_text_block, number_text, text_html
 
 # %% ../../nbs/viz/chart.ipynb #602342ee
 Values = NDArray[np.float64]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import ImageColor
 
-from .tables import as_text_block, text_html
+from .text import as_text_block, text_html
 
 # %% ../../nbs/viz/colors.ipynb #bc9b47c9
 FAMILY_COLORS = {

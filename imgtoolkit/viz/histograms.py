@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .labels import number_text
 from .plots import colour
-from .tables import as_text_block, text_html
+from .text import as_text_block, number_text, text_html
 
 # %% ../../nbs/viz/histograms.ipynb #d488bea5
 _MOST_COLUMNS, _LABEL_EVERY = 60, 4

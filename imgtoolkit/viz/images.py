@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from .figures import new_figure, plain_text, png_tag
-from .tables import as_text_block, text_html
+from .plots import new_figure, plain_text, png_tag
+from .text import as_text_block, text_html
 
 # %% ../../nbs/viz/images.ipynb #86e74545
 _TILE, _LONG_TEXT = 96, 40

@@ -18,7 +18,7 @@ from typing import Any
 import ipywidgets as w
 from IPython.display import display
 
-from ..core.notebook import in_notebook
+from ..core.progress import in_notebook
 from .notices import error_html, note_html
 from .view import Message, View, asset, close_all
 

@@ -23,8 +23,7 @@ from ..data.image_data import ImageData
 from ..data.images.colors import Colors
 from ..data.images.reading import BadImageError, inspect_image, read_resized
 from ..data.sources.listing import Labels
-from ..viz.labels import distinct_labels
-from ..viz.tables import as_text_block, text_html
+from ..viz.text import as_text_block, distinct_labels, text_html
 from .notices import note_html, warning_html
 
 # %% ../../nbs/widgets/cards.ipynb #26e472b2

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import ipywidgets as w
 import traitlets
 
-from ..viz.labels import number_text
+from ..viz.text import number_text
 
 # %% ../../nbs/widgets/controls.ipynb #358f47d7
 def _typed(text: str, _: object) -> object:

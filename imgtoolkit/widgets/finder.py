@@ -17,8 +17,8 @@ from ..core.arguments import check_number
 from ..train.learner import Learner
 from ..train.lr_find.sweep import Sweep
 from ..viz.chart import Chart, Pane, Scale, Series
-from ..viz.labels import number_text
 from ..viz.plots import colour, sweep_limits
+from ..viz.text import number_text
 from .controls import dropdown, number_field, row, show
 from .health import HEALTH_CHOICES, SweepDiagram, watch_box
 from .jobs import Job, LearnerPanel, take_over, worker_of

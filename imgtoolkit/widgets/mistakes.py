@@ -16,8 +16,7 @@ import traitlets
 from ..analysis.mistakes import Mistakes
 from ..analysis.saliency import explain
 from ..train.learner import Learner
-from ..viz.matrix import matrix_html
-from ..viz.tables import table_html
+from ..viz.text import matrix_html, table_html
 from .controls import dropdown, page_buttons, row, show
 from .jobs import Job, LearnerPanel, any_busy, is_busy, is_unloaded, take_over
 from imgtoolkit.widgets.notices import (

@@ -21,13 +21,12 @@ from ..analysis.layer_health import health_values
 from ..core.arguments import nearest_hint
 from ..diagram.captions import facts
 from ..diagram.diagram import Diagram, depth_of, outline_of
+from ..diagram.flowchart import shorten
 from ..diagram.outline import Layer, Outline
 from ..diagram.values import Homes, LayerValues, Shading
 from ..engine.readings import LayerReading
 from ..train.learner import Learner
-from ..viz.flowchart import shorten
-from ..viz.labels import number_text
-from ..viz.tables import as_text_block, text_html
+from ..viz.text import as_text_block, number_text, text_html
 from .base import Panel
 from .controls import button, dropdown, row, text_field
 from .health import HEALTH_CHOICES, known_to, layer_curves_html

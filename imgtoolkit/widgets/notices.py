@@ -6,7 +6,7 @@
 __all__ = ['WAITING', 'error_html', 'warning_html', 'note_html', 'heading_html', 'code_html', 'count_of']
 
 # %% ../../nbs/widgets/notices.ipynb #c3693ae8
-from ..viz.tables import as_text_block, text_html
+from ..viz.text import as_text_block, text_html
 
 # %% ../../nbs/widgets/notices.ipynb #bd4f5468
 WAITING = "This will be drawn when the running job has ended."

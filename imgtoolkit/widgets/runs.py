@@ -19,9 +19,8 @@ from ..core.files import StrPath
 from ..experiments.run import Run
 from ..experiments.run_table import RunTable, list_runs
 from ..viz.chart import Chart, Pane, Scale
-from ..viz.labels import number_text
 from ..viz.plots import colour
-from ..viz.tables import as_text_block, table_html, text_html
+from ..viz.text import as_text_block, number_text, table_html, text_html
 from .base import Panel
 from .controls import button, page_buttons, row, show, text_field
 from .notices import heading_html, note_html

@@ -22,8 +22,8 @@ from ..optim.schedule_code import qualified
 from ..optim.schedules import Schedule
 from ..runs.history import History
 from ..viz.chart import Chart, Series
-from ..viz.labels import number_text
 from ..viz.plots import colour
+from ..viz.text import number_text
 from .base import Panel
 from .branches import relatives_of
 from .controls import button, dropdown, number_field, row, show, text_field

@@ -13,8 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from ..train.callbacks.progress import status_line
 from ..train.learner import Learner
-from ..viz.labels import number_text
-from ..viz.tables import as_text_block, text_html
+from ..viz.text import as_text_block, number_text, text_html
 from .branches import family_of
 from .controls import button, row, show
 from imgtoolkit.widgets.jobs import (

@@ -14,7 +14,7 @@ import traitlets
 from ..optim.schedule_code import parse_schedule
 from ..optim.schedules import Curve, Schedule, as_schedule
 from ..train.learner import Learner
-from ..viz.tables import table_html
+from ..viz.text import table_html
 from .branches import family_of, make_branch, relatives_of
 from .controls import button, dropdown, number_field, row, show
 from .jobs import Job, LearnerPanel, is_busy, take_over

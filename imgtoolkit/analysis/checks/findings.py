@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ...viz.tables import as_text_block, text_html
+from ...viz.text import as_text_block, text_html
 
 # %% ../../../nbs/analysis/checks/findings.ipynb #ca874089
 class Finding(NamedTuple):

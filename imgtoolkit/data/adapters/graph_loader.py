@@ -15,8 +15,8 @@ from nvidia.dali import Pipeline
 from torch import Tensor
 
 from ...core.arguments import check_number
+from ...core.devices import to_device
 from ...core.distributed import resolve_device, world
-from ...core.transfer import to_device
 from ..loading.dali import check_version, device_id, to_torch
 from ..loading.samplers import EpochCounter
 

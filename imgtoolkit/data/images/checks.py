@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.notebook import progress_bar
+from ...core.progress import progress_bar
 from .memory import one_at_a_time, places_in, recall, remember
 from .reading import THUMBNAIL_SIDE, BadImageError, inspect_image
 from .resizing import Array

@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 
 from ...core.arguments import check_number
+from ...core.devices import to_device
 from ...core.distributed import World, world
-from ...core.transfer import to_device
 from ..doubts import warn
 from ..images.reading import BadImageError, read_resized
 from ..images.resizing import Pixels

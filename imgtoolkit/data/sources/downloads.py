@@ -21,7 +21,7 @@ from PIL import Image
 
 from ...core.arguments import check_choice
 from ...core.files import cache_dir, file_lock, hold, patiently
-from ...core.notebook import progress_bar
+from ...core.progress import progress_bar
 from .folders import list_folder
 from .listing import Listing
 

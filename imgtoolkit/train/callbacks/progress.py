@@ -14,10 +14,10 @@ from typing import Any
 from tqdm import tqdm
 
 from ...core.arguments import check_choice
-from ...core.notebook import in_notebook
+from ...core.progress import in_notebook
 from .base import Callback, LearnerView
 from ..jobs import Speed
-from ...viz.tables import text_html
+from ...viz.text import text_html
 
 # %% ../../../nbs/train/callbacks/progress.ipynb #91a50b43
 def _throughput(speed: Speed) -> str:

@@ -24,12 +24,12 @@ from ...analysis.checks.examination import Examination
 from ...analysis.checks.findings import Finding
 from ...core.arguments import check_choice, check_number
 from ...core.distributed import gather, on_any_rank, sum_over_ranks, world
-from ...core.notebook import running_cell
+from ...core.progress import running_cell
 from ...core.state import preserve_model, seed_everything
 from ...engine.engine import with_loss
 from ...engine.epochs import ResumableLoader
 from ...engine.readings import LayerReading
-from ...optim.driver import RateDriver
+from ...optim.plans import RateDriver
 from ...optim.ranger import Ranger
 from ..borrowing import borrowed_callbacks
 from ..callbacks.progress import Throttle, updatable_output

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from ...analysis.checks.findings import Finding
 from ...analysis.layer_health import Break, first_break
-from ...core.notebook import running_cell
+from ...core.progress import running_cell
 from ...engine.readings import LayerReading, readings_table
 from .trials import Search
-from ...viz.tables import text_html
+from ...viz.text import text_html
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -220,7 +220,7 @@ class Sweep:
 
     def html(self, *, running: bool = False, chosen: float | None = None) -> str:
         """The plot above the verdict."""
-        from imgtoolkit.viz.figures import png_tag, to_png
+        from imgtoolkit.viz.plots import png_tag, to_png
 
         under_way = f"Sweeping: step {len(self.frame)}"
         if not self.trials.empty:
