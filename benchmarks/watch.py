@@ -12,7 +12,7 @@ from common import hardware
 from torch import nn
 
 import imgtoolkit as itk
-from imgtoolkit.train import loop
+from imgtoolkit.train import fit
 from imgtoolkit.train.callbacks.watching import is_watched
 
 STEPS = 200  # of the fit for which the share is given
@@ -46,7 +46,7 @@ class Clock(itk.Callback):
 def main():
     print(hardware())
     share = sum(is_watched(step, STEPS) for step in range(STEPS)) / STEPS
-    loop.is_watched = lambda step, steps: step % 2 == 0
+    fit.is_watched = lambda step, steps: step % 2 == 0
     for name, (make, size, batch, steps) in MODELS.items():
         batches = [(torch.randn(batch, 3, size, size), torch.randint(10, (batch,)))] * steps
         clock = Clock()

@@ -92,13 +92,13 @@ from .optim.schedules import join_schedules as join_schedules
 from .optim.schedules import one_cycle as one_cycle
 from .optim.schedules import piecewise_linear as piecewise_linear
 from .optim.schedules import warm_up as warm_up
-from .runs.fits import FitRecord as FitRecord
+from .runs.tree import FitRecord as FitRecord
 from .runs.history import History as History
 from .runs.record import RunRecord as RunRecord
 from .train.callbacks.base import Callback as Callback
 from .train.callbacks.stopping import EarlyStopping as EarlyStopping
 from .train.learner import Learner as Learner
-from .train.loop import DivergenceError as DivergenceError
+from .train.fit import DivergenceError as DivergenceError
 from .train.lr_find.sweep import Sweep as Sweep
 from .viz.colors import ColorMap as ColorMap
 from .diagram.dot import DotGraph as DotGraph

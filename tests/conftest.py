@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import noisy_folder
 
-from imgtoolkit.core.state import seed_everything
+from imgtoolkit.core.rng import seed_everything
 
 with suppress(ImportError):  # test_gpu.py runs on a machine that has only pytest
     from hypothesis import settings

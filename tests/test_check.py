@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import imgtoolkit as itk
-from imgtoolkit.core.state import get_rng_state, state_digest
+from imgtoolkit.core.rng import get_rng_state
+from imgtoolkit.core.state import state_digest
 
 planted = runpy.run_path(str(TESTS.parent / "benchmarks/faults.py"))
 FAULTS, faulty_learner, batches = (planted[n] for n in ("FAULTS", "faulty_learner", "batches"))

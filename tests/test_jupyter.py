@@ -22,7 +22,7 @@ from torch import nn
 class Gate(itk.Callback):
     at = None
     def after_step(self, learn):
-        asked = learn._steering.jobs
+        asked = learn._timeline.jobs
         while self.at and len(learn.history.step_rows) >= self.at:
             if asked.stop or asked.replans:
                 break
@@ -405,7 +405,7 @@ def test_a_fit_in_a_cell_draws_once_beside_the_users_prints(lab):
 def test_an_interrupted_sweep_ends_quietly_with_what_it_has(lab):
     lab.run(
         "def wait(so_far):\n    if len(so_far().frame) == 12:\n        print('at 12', flush=True)\n"
-        "        while not learn._steering.jobs.stop: time.sleep(0.02)\n"
+        "        while not learn._timeline.jobs.stop: time.sleep(0.02)\n"
         "learn = learner()\nlearn.lr_find(on_update=wait)",
         wait=False,
     )

@@ -159,7 +159,7 @@ def test_a_script_that_is_run_again_sees_each_fits_own_end(tmp_path):
     assert len(itk.Run.open(tmp_path).fits) == 3
 
 
-def test_the_disk_is_bounded_and_a_state_that_was_dropped_is_never_exported(photos, tmp_path):
+def test_the_disk_is_bounded_and_a_state_that_was_dropped_is_trained_again(photos, tmp_path):
     def script():
         learn = photo_learner(photos, tmp_path / "run", keep_fits=2)
         for i in range(6):
@@ -168,9 +168,9 @@ def test_the_disk_is_bounded_and_a_state_that_was_dropped_is_never_exported(phot
 
     exports, learners = zip(*script(), strict=True)
     assert len(list((tmp_path / "run").glob("fit-*-at-*.pt"))) == 2
-    with pytest.warns(UserWarning, match="keep_fits=") as caught:
-        assert tuple(export for export, _ in script()) == exports
-    assert sum("left as it is" in str(warning.message) for warning in caught) == 3
+    for file in tmp_path.glob("*.safetensors"):
+        file.unlink()
+    assert tuple(export for export, _ in script()) == exports
     (learn := learners[0]).reopen()
     learn.undo()
     learn.undo()
@@ -240,7 +240,7 @@ CHANGES = {  # the name that the message gives: the Learner's options and the sc
     "optimizer.weight_decay": lambda i: ({"weight_decay": [0.01, 0.1][i]}, 0.1),
     "loss.weight": lambda i: ({"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 1, 1 + i]))}, 0.1),
     "loss.gamma": lambda i: ({"loss": Focal([1, 5][i])}, 0.1),
-    "loss.scale": lambda i: ({"loss": scaled_loss(1 + i)}, 0.1),
+    "loss: its code, or a value": lambda i: ({"loss": scaled_loss(1 + i)}, 0.1),
     "loss: its code": lambda i: ({"loss": [lambda o, y: o.sum(), lambda o, y: o.mean()][i]}, 0.1),
     "loss.label_smoothing": lambda i: ({"label_smoothing": [0.1, 0.2][i]}, 0.1),
     "loss.weights": lambda i: ({"balance": bool(i)}, 0.1),
@@ -251,7 +251,7 @@ CHANGES = {  # the name that the message gives: the Learner's options and the sc
     "callbacks: was": lambda i: ({"callbacks": [Noise(0.1)] * i}, 0.1),
     "EarlyStopping.patience": lambda i: ({"callbacks": [itk.EarlyStopping(patience=1 + i)]}, 0.1),
     "callbacks.Fading.size": lambda i: ({"callbacks": [Fading([0.1, 0.2][i])]}, 0.1),
-    "loss.args.scale": lambda i: ({"loss": loss_from_arguments(1 + i)}, 0.1),
+    "value that it reads": lambda i: ({"loss": loss_from_arguments(1 + i)}, 0.1),
     "data.batch_size": lambda i: (loaded(batch_size=16 + i), 0.1),
     "data.sampler": lambda i: (loaded(batch_size=16, shuffle=bool(i)), 0.1),
     "ema": lambda i: ({"ema": [None, 0.9][i]}, 0.1),
@@ -444,7 +444,7 @@ def test_a_change_inside_a_layer_is_refused_and_listed(tmp_path):
     with pytest.raises(ValueError, match=r"model\.2\.factor: was 2 and is now 3"):
         fit(Scale(3))
     Scale.forward = lambda self, x: self.factor + x
-    with pytest.raises(ValueError, match=r"model\.Scale\.forward: its code has changed"):
+    with pytest.raises(ValueError, match="model: its code"):
         fit(Scale(2))
     fit(nn.GELU(), "other")
     assert itk.list_runs(tmp_path).frame["layers"].tolist() == ["1 GELU", "1 Scale"]

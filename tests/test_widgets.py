@@ -40,7 +40,7 @@ def paused_fit(step, epochs=2, **options):
         callbacks=[After(step, lambda _: (paused.set(), go_on.wait(60)))], **options
     )
     bench = itk.workbench(learn, epochs=epochs)
-    bench.finder.slider.value = 0.02
+    bench.finder.rate.value = 0.02
     bench.training.job.start_button.click()
     assert paused.wait(60)
     POLLER.sync()

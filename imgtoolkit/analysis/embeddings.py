@@ -25,7 +25,8 @@ from ..core.distributed import gather, on_first_rank, world
 from ..core.files import atomic_write, cache_dir
 from ..core.params import union
 from ..core.progress import progress_bar
-from ..core.state import preserve_rng, state_digest
+from ..core.rng import preserve_rng
+from ..core.state import state_digest
 from ..data.loading.loader import ImageLoader
 from ..data.loading.preprocessing import describe_preprocessing
 from ..data.loading.samplers import Indices

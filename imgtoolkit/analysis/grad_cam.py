@@ -17,7 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.state import preserve_modes, preserve_rng
+from ..core.rng import preserve_rng
+from ..core.state import preserve_modes
 from ..engine.step import first_output
 
 Size = tuple[int, int]

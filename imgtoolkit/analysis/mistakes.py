@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, SequentialSampler
 
 from ..core.files import StrPath
-from ..core.state import preserve_rng
+from ..core.rng import preserve_rng
 from ..data.images.resizing import Pixels
 from ..engine.losses import ClassificationLoss, check_head
 from ..engine.metrics import in_chunks

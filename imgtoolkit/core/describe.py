@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import partial
-from types import CodeType, FunctionType, SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -50,66 +50,33 @@ def describe_layers(model: nn.Module) -> dict[str, str]:
 def first_changed_layer(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
     """The first difference between two results of `describe_layers`, in words."""
     for path in {**before, **now}:
-        if before.get(path) != now.get(path):
-            was, is_now = before.get(path, "absent"), now.get(path, "absent")
+        was, is_now = before.get(path, "absent"), now.get(path, "absent")
+        # Some versions of torch show whether a norm has a bias, which its shapes say anyway.
+        if was.replace(", bias=True", "") != is_now.replace(", bias=True", ""):
             return f"model: layer {path} was {was} and is now {is_now}"
     return None
 
 # %% ../../nbs/core/describe.ipynb #36619c74
 _DEPTH, _ITEMS, _LONGEST = 4, 16, 30_000
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
-_CODE = f"code (Python {sys.version_info.major}.{sys.version_info.minor})"
 
 
-def _is_from_library(definition: type | FunctionType) -> bool:
-    module = sys.modules.get(definition.__module__ or "")
+def _is_from_library(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__ or "")
     if module is None or module.__name__ == "__main__":
         return False
     file = getattr(module, "__file__", None)
     return file is None or file.startswith(_LIBRARIES) or module.__name__.startswith("imgtoolkit.")
-
-
-def _is_users(function: object) -> bool:
-    return isinstance(function, FunctionType) and not _is_from_library(function)
-
-
-def _compiled(code: object) -> object:
-    if isinstance(code, CodeType):
-        return [code.co_code, code.co_names, [_compiled(value) for value in code.co_consts]]
-    return sorted(map(repr, code)) if isinstance(code, frozenset) else code
-
-# %% ../../nbs/core/describe.ipynb #eaf4dcda
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(value) for value in code.co_consts if isinstance(value, CodeType))
-    return set(code.co_names).union(*inner)
-
-
-def _variables(function: FunctionType) -> dict[str, Any]:
-    """The defaults, enclosed variables and globals that a function reads."""
-    defaults = {
-        name: parameter.default
-        for name, parameter in inspect.signature(function).parameters.items()
-        if parameter.default is not parameter.empty
-    }
-    try:
-        read = inspect.getclosurevars(function)
-    except ValueError:  # a variable that is not bound yet
-        return defaults
-    found = {**read.globals, **read.nonlocals, **defaults}
-    return {name: value for name, value in found.items() if not inspect.ismodule(value)}
 
 # %% ../../nbs/core/describe.ipynb #88d486e1
 def _parts(thing: Any, is_outermost: bool) -> dict[str, Any]:
     if isinstance(thing, partial):
         return {"function": thing.func, "arguments": thing.args, **thing.keywords}
     if inspect.ismethod(thing):
-        return {"function": thing.__func__, "self": thing.__self__}
-    if isinstance(thing, FunctionType):
-        thing = inspect.unwrap(thing)
-        code = {_CODE: state_digest(_compiled(thing.__code__))} if _is_users(thing) else {}
-        return code and code | _variables(thing)
+        return {"self": thing.__self__}
     holds_settings = is_outermost or callable(thing) or is_dataclass(thing)
-    if isinstance(thing, type) or (_is_from_library(type(thing)) and not holds_settings):
+    is_code = isinstance(thing, type | FunctionType)
+    if is_code or (_is_from_library(type(thing)) and not holds_settings):
         return {}  # such as a log writer or a widget, which are new in each process
     parts = dict(getattr(thing, "__dict__", {}))
     if private := [name for name in parts if name[0] == "_" and not isinstance(thing, nn.Module)]:
@@ -122,13 +89,7 @@ def _parts(thing: Any, is_outermost: bool) -> dict[str, Any]:
         parts |= dict(vars(thing)["_buffers"]) | dict(vars(thing)["_parameters"])
         if any(True for _ in thing.children()):
             parts["modules"] = state_digest([describe_layers(thing), thing.state_dict()])
-    methods = {
-        name: member
-        for owner in reversed(type(thing).__mro__)
-        for name, member in vars(owner).items()
-        if _is_users(inspect.unwrap(member)) and (name == "__call__" or not name.startswith("__"))
-    }
-    return parts | methods
+    return parts
 
 # %% ../../nbs/core/describe.ipynb #202f6bd0
 def _is_plain(value: Any) -> bool:
@@ -137,9 +98,7 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _entries(
-    name: str, thing: Any, leave_out: Collection[int], depth: int, named: Collection[str] = ()
-) -> Iterator[Any]:
+def _entries(name: str, thing: Any, leave_out: Collection[int], depth: int) -> Iterator[Any]:
     if id(thing) in leave_out or (isinstance(thing, float) and abs(thing - time.time()) < 1e8):
         return
     is_filled = isinstance(thing, Tensor) and not nn.parameter.is_lazy(thing)
@@ -157,17 +116,15 @@ def _entries(
         items = list(thing.items() if isinstance(thing, Mapping) else enumerate(thing))
         parts = {without_addresses(key): value for key, value in items[: _ITEMS * 4]}
     elif isinstance(thing, Namespace | SimpleNamespace):
-        parts = {key: value for key, value in vars(thing).items() if key in named}
+        return
     else:
         is_value = isinstance(thing, int | float | str | Enum)
         yield name, str(thing if is_value else getattr(thing, "__name__", type(thing).__name__))
         parts = {}
         with suppress(Exception):  # an object that resists being looked at must not cost a fit
             parts = _parts(thing, depth == _DEPTH)
-    functions = [inspect.unwrap(x) for x in (thing, *parts.values()) if inspect.isfunction(x)]
-    named = set(named).union(*(_names_in(x.__code__) for x in functions if _is_users(x)))
     for key, value in parts.items() if depth else ():
-        yield from _entries(f"{name}.{key}", value, {*leave_out, id(thing)}, depth - 1, named)
+        yield from _entries(f"{name}.{key}", value, {*leave_out, id(thing)}, depth - 1)
 
 
 def describe(name: str, thing: Any, leave_out: Collection[object] = ()) -> Description:
@@ -190,10 +147,6 @@ def describe_own_layers(model: nn.Module) -> Description:
     for path, module in model.named_modules(prefix="model"):
         if module is model or not _is_from_library(type(module)):
             lines |= {f"{path}.{name}": repr(x) for name, x in plain_attributes(module).items()}
-            forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
-            if _is_users(forward):
-                name = f"model.{type(module).__name__}.forward.{_CODE}"
-                lines[name] = state_digest(_compiled(forward.__code__))
     return lines
 
 # %% ../../nbs/core/describe.ipynb #cc0c3dfa
@@ -204,10 +157,5 @@ def differences(saved: Description, now: Description) -> dict[str, str]:
         after: Any = now.get(name, before)
         if before == after or name.startswith(tuple(f"{outer}." for outer in lines)):
             continue
-        if name == "layers":
-            lines[name] = str(first_changed_layer(before, after))
-        elif name.endswith(_CODE):
-            lines[name] = f"{name.removesuffix(f'.{_CODE}')}: its code has changed"
-        else:
-            lines[name] = f"{name}: was {str(before)[:300]} and is now {str(after)[:300]}"
+        lines[name] = f"{name}: was {str(before)[:300]} and is now {str(after)[:300]}"
     return lines

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from ..core.arguments import check_choice, check_number
 from ..core.devices import DTYPES, without_cudnn
 from ..core.files import check_version
-from ..core.state import preserve_modes, preserve_rng, seed_everything
+from ..core.rng import preserve_rng, seed_everything
+from ..core.state import preserve_modes
 from ..data.images.checks import SHORT_DIGEST
 from ..data.loading.options import PipelineOptions
 from ..engine.step import first_output

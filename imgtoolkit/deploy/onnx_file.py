@@ -20,7 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.state import drop_hub_kernels, preserve_rng
+from ..core.rng import preserve_rng
+from ..core.state import drop_hub_kernels
 from ..data.loading.options import PipelineOptions
 from imgtoolkit.deploy.card import (
     CARD_KEY,

@@ -17,7 +17,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._pytree import tree_map_only
 
-from ..core.state import preserve_rng
+from ..core.rng import preserve_rng
 from .arithmetic import FlopCounter
 from .families import REARRANGING, family_of
 from .outline import Layer, Outline

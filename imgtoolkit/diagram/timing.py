@@ -19,7 +19,8 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
 from ..core.devices import DTYPES, choose_precision, reuse_freed_memory
-from ..core.state import get_rng_state, preserve_rng, set_rng_state, set_training_modes
+from ..core.rng import get_rng_state, preserve_rng, set_rng_state
+from ..core.state import set_training_modes
 from .outline import Lap, Outline
 from .record import Recorder
 from .stopwatch import Stopwatch, milliseconds, now

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.devices import native_precision
-from ..core.state import preserve_rng
+from ..core.rng import preserve_rng
 from ..data.sources.downloads import list_sample
 from ..deploy.classifier import load_classifier
 from .report import Result

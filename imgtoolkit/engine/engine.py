@@ -24,11 +24,11 @@ from imgtoolkit.core.distributed import (
     share_from_first_rank,
     world,
 )
+from ..core.rng import preserve_rng
 from imgtoolkit.core.state import (
     drop_hub_kernels,
     preserve_model,
     preserve_modes,
-    preserve_rng,
     set_training_modes,
 )
 from .losses import Loss, check_head, loss_parameters

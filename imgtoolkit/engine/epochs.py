@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..core.state import preserve_rng
+from ..core.rng import preserve_rng
 from ..data.adapters.combine import tell_epoch
 from ..data.loading.loader import ImageLoader
 

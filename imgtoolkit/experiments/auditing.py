@@ -20,7 +20,7 @@ from ..analysis.embeddings import embed
 from ..core.arguments import check_number
 from ..core.distributed import join_process_group
 from ..core.files import StrPath
-from ..core.state import preserve_rng
+from ..core.rng import preserve_rng
 from ..data.image_data import ImageData
 from ..data.images.store import ImageStore
 from ..data.loading.loader import ImageLoader

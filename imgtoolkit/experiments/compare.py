@@ -24,7 +24,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core.arguments import check_choice, check_number
 from ..core.files import StrPath
 from ..core.progress import progress_bar
-from ..core.state import cpu_copy, preserve_rng, seed_everything
+from ..core.rng import preserve_rng, seed_everything
+from ..core.state import cpu_copy
 from ..data.images.checks import digest
 from ..diagram.diagram import Diagram, draw
 from ..diagram.diff import Diff, diff
@@ -32,9 +33,9 @@ from .comparison import Comparison
 from .run import Run
 from ..optim.plans import ScheduleChoice
 from ..train.callbacks.base import Callback, LearnerView
+from ..train.fit import DivergenceError
 from ..train.learner import Learner
-from ..train.loop import DivergenceError
-from ..train.resuming import ResumeError
+from ..train.resume import ResumeError
 
 # %% ../../nbs/experiments/compare.ipynb #21f1e33c
 def _make(name: str, factory: Callable[..., Learner], seed: int, folder: Path | None) -> Learner:

@@ -17,7 +17,7 @@ from torch import nn
 from ..core.arguments import check_choice, check_number
 from ..core.distributed import world
 from ..core.files import StrPath
-from ..core.state import preserve_rng, seed_everything
+from ..core.rng import preserve_rng, seed_everything
 from ..data.doubts import warn
 from ..data.image_data import ImageData
 from ..data.sources.folders import usual_side
@@ -25,9 +25,9 @@ from ..engine.leaks import WITHOUT_LEAKS
 from .backbones import DEFAULT_MODEL, Backbone, freeze_body, median_side
 from ..models.heads import layer_groups, layerwise_lr_scales
 from ..optim.schedules import one_cycle
+from ..train.fit import DivergenceError
 from ..train.learner import Learner
-from ..train.loop import DivergenceError
-from ..train.resuming import ResumeError
+from ..train.resume import ResumeError
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #fe94ba4d
 _CHOOSE_THE_LAYOUT = {"label_pattern", "valid_folder", "test_folder", "classes", "exclude"}
@@ -77,15 +77,17 @@ def _back_to_the_head(learn: Learner, outcome: str) -> str:
 
 def _try_unfreezing(learn: Learner, epochs: int | None) -> str:
     """Train everything, and keep that if it validates better. Returns what happened, in words."""
-    head_fit, before = learn.run.fits[0], _score(learn) if learn.validates else -math.inf
-    if any(fit.parent == head_fit.number for fit, _ in learn.run.undone):
+    run, before = learn.run, _score(learn) if learn.validates else -math.inf
+    kept = {fit.number for fit in run.fits_at(run.tree.head)}
+    tried = [fit for fit in run.records if fit.parent == run.fits[0].number][:1]
+    if any(fit.number not in kept for fit in tried):
         return "Unfreezing was tried in this run, and undone."
     epochs = epochs or min(10, max(3, math.ceil(_FEWEST_STEPS / learn.steps_per_epoch)))
     for layer in learn.model.modules():
         for weight in layer.parameters(recurse=False):
             weight.requires_grad_(not isinstance(layer, nn.BatchNorm2d))
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This fit ended far worse")
+        warnings.filterwarnings("ignore", "This fit has collapsed")
         try:
             learn.fit(epochs, one_cycle(_LR, pct_start=0.15), resume=learn.run_dir is not None)
         except DivergenceError:
@@ -189,4 +191,12 @@ def fine_tune(
         warn("There are no validation images, so the result is unchecked. See learn.data.")
     if unfreeze is True or (unfreeze and (epochs or (learn.validates and _may_pay(learn)))):
         say(_try_unfreezing(learn, epochs))
+    # A fit that asked to resume will be called for again. Any other would be left behind.
+    run = learn.run
+    later = run.fits_at(run.tree.head)[len(run.fits) :]
+    if run.tree.base(run.head) != run.tree.base(run.tree.head) and not (
+        later and later[0].start.resumable
+    ):
+        learn.reopen()
+        say(f"The run went on from there, and is taken up where it was left: {learn.run.fit}.")
     return learn

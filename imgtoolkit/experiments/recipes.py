@@ -10,22 +10,19 @@ import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ..core.arguments import check_number, spells_out
 from ..core.files import StrPath
-from ..core.state import preserve_rng, seed_everything
+from ..core.rng import preserve_rng, seed_everything
 from ..data.image_data import ImageData
 from ..data.loading.options import image_sizes
 from ..data.loading.samplers import as_height_width
 from ..data.sources.folders import usual_side
 from ..engine.epochs import ResumableLoader
 from ..models.fast_resnet import FastResNet
-from ..models.xresnet import XResNet
 from ..optim.schedules import Schedule, piecewise_linear
 from ..runs.history import History
-from ..runs.reading import read_record
 from ..train.learner import Learner
 
 # %% ../../nbs/experiments/recipes.ipynb #ade28eea
@@ -94,25 +91,6 @@ def _network(data: ImageData, chosen: _Choices, epochs: int) -> FastResNet:
         neck=chosen.neck,
     )
 
-# %% ../../nbs/experiments/recipes.ipynb #c6c8debc
-def _version_of(run_dir: StrPath | None) -> int:
-    record = read_record(Path(run_dir).expanduser()) if run_dir else None
-    return 1 if record and record.fits and record.fits[0].settings.get("model") == "XResNet" else 2
-
-
-def _network_1(data: ImageData) -> XResNet:
-    is_small = min(as_height_width(data.options.size)) <= _THUMBNAIL_SIDE
-    stride, widths = (1, (32, 64, 128)) if is_small else (4, (64, 128, 256))
-    return XResNet(1, [1, 1, 1], c_out=len(data.classes), widths=widths, stem_stride=stride)
-
-
-def _choose_1(size: Any) -> _Choices:
-    height, width = as_height_width(size)
-    if min(height, width) <= _THUMBNAIL_SIDE:
-        return _Choices(8, {"pad_crop": 1, "batch_size": 128})
-    sizes = [(height * sixths // 6, width * sixths // 6) for sixths in (4, 5, 6)]
-    return _Choices(6, {"area": (0.5, 1.0), "progressive": sizes})
-
 # %% ../../nbs/experiments/recipes.ipynb #31116207
 _CHOSEN: dict[str, Any] = {"optimizer": "muon", "weight_decay": 0.05}
 _LEARNERS = {
@@ -129,7 +107,6 @@ def fast_recipe(
     seed: int = 0,
     epochs: int | None = None,
     data_options: Mapping[str, Any] | None = None,
-    version: int | None = None,
     **learner_options: Any,
 ) -> Recipe:
     """A small residual network with Muon, set up to train quickly from random weights.
@@ -140,8 +117,6 @@ def fast_recipe(
         epochs: 10 unless given. From 20 on, the network is larger, and photos grow to 160 px and
             get stronger augmentation and a `weight_decay` of 0.12.
         data_options: Options of `ImageData.from_folder`, in place of the recipe's.
-        version: 2, or 1 for a slower recipe with an `XResNet`. By default 2, unless `run_dir`
-            holds a run of version 1.
         validate_every: Validate after every n-th epoch. By default only after the last.
 
     Example:
@@ -150,12 +125,10 @@ def fast_recipe(
     check_number("seed", seed, 0, whole=True)
     if epochs is not None:
         check_number("epochs", epochs, 1, whole=True)
-    version = _version_of(learner_options.get("run_dir")) if version is None else version
-    check_number("version", version, 1, 2, whole=True)
-    given, is_long = dict(data_options or {}), version > 1 and (epochs or 0) >= _LONG_RUN
+    given, is_long = dict(data_options or {}), (epochs or 0) >= _LONG_RUN
     largest = _LONG_RUN_SIDE if is_long else _PHOTO_SIDE
     size = given.get("size") or min(usual_side(folder) or largest, largest)
-    chosen = _choose_1(size) if version == 1 else _choose(size, is_long)
+    chosen = _choose(size, is_long)
     options, lr = _CHOSEN | chosen.learner | learner_options, 0.02
     epochs = epochs or chosen.epochs
     given.setdefault("device", learner_options.get("device"))
@@ -166,13 +139,10 @@ def fast_recipe(
         data = ImageData.from_folder(folder, **keywords)
     with preserve_rng():
         seed_everything(seed)
-        model = _network_1(data) if version == 1 else _network(data, chosen, epochs)
-    if version == 1:
-        schedule = piecewise_linear([0, 0.05, 0.4, 1], [lr / 10, lr, lr, 0])
-    else:
-        momenta = [0.8] * 4 if options["optimizer"] == "muon" else None
-        schedule = piecewise_linear([0, 0.03, 0.3, 1], [lr / 10, lr, lr, 0], momenta=momenta)
-        options["lr_scales"] = dict(options.get("lr_scales") or {})
-        options["lr_scales"].setdefault("*bias", 4)
+        model = _network(data, chosen, epochs)
+    momenta = [0.8] * 4 if options["optimizer"] == "muon" else None
+    schedule = piecewise_linear([0, 0.03, 0.3, 1], [lr / 10, lr, lr, 0], momenta=momenta)
+    options["lr_scales"] = dict(options.get("lr_scales") or {})
+    options["lr_scales"].setdefault("*bias", 4)
     options["validate_every"] = options.get("validate_every") or epochs
     return Recipe(Learner(model, data, seed=seed, **options), epochs, schedule)

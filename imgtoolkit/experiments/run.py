@@ -15,6 +15,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from ..core.devices import native_precision
+from ..core.distributed import resolve_device, world
 from ..core.files import StrPath
 from ..core.params import freeze_prefixes
 from ..data.image_data import ImageData
@@ -24,18 +26,23 @@ from ..engine.losses import Loss
 from ..engine.metrics import MetricChoice
 from ..models.architectures import build_model
 from ..optim.optimizers import OptimizerChoice, rebuild_optimizer
-from ..runs.fits import FitRecord
 from ..runs.migration import listing_in_record
 from ..runs.reading import read_record
 from ..runs.record import RunRecord
 from ..runs.split import read_split
+from ..runs.tree import FitRecord
 from ..train.callbacks.base import Callback
 from ..train.learner import Learner
 
 # %% ../../nbs/experiments/run.ipynb #64cf6667
 def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) -> ImageData:
     """The fit's data. What today's rules refuse or read otherwise is listed from its record."""
-    origin = fit.setup["data"]
+    origin = fit.start.parts.data or {}
+    images = fit.settings.get("data.batch_size", 0) * fit.settings["processes"]
+    if fit.settings["processes"] != world().size and images % world().size == 0:  # in each step
+        origin = origin | {
+            "arguments": origin["arguments"] | {"batch_size": images // world().size}
+        }
     if origin.get("version") != 1 or (split := read_split(folder)) is None:
         return ImageData.from_origin(origin, device=device)
     recorded = listing_in_record(origin, split)
@@ -56,14 +63,14 @@ def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) ->
 
 
 def _missing(fit: FitRecord, given: dict[str, Any]) -> list[str]:
-    setup, settings = fit.setup, fit.settings
+    parts = fit.start.parts
     needs = {
-        "model": not setup.get("model") and f"the {settings['model']} that it trained",
-        "data": not setup.get("data") and "its ImageData or loaders",
-        "optimizer": not setup.get("optimizer") and "a function that makes its optimiser",
-        "loss": setup.get("loss"),
-        "metrics": setup.get("metrics") is False and "its functions, or others",
-        "callbacks": ", ".join(setup.get("callbacks", ())),
+        "model": not parts.model and f"the {fit.settings['model']} that it trained",
+        "data": not parts.data and "its ImageData or loaders",
+        "optimizer": not parts.optimizer and "a function that makes its optimiser",
+        "loss": parts.loss,
+        "metrics": parts.metrics is False and "its functions, or others",
+        "callbacks": ", ".join(parts.callbacks),
     }
     return [f"{name}= ({what})" for name, what in needs.items() if what and given[name] is None]
 
@@ -138,13 +145,18 @@ class Run(RunRecord):
                 f"The run in {self.path} does not record all of its parts. "
                 f"Pass {'; '.join(missing)}."
             )
-        setup, options = fit.setup, dict(fit.setup["options"])
-        model = build_model(setup["model"]) if model is None else model
+        parts, options = fit.start.parts, dict(fit.start.parts.options)
+        model = build_model(parts.model or {}) if model is None else model
         data = _data_of(fit, self.path, device) if data is None else data
-        if "frozen" in setup:
-            freeze_prefixes(model, setup["frozen"])
-        if optimizer is None and isinstance(optimizer := setup["optimizer"], dict):
-            optimizer = rebuild_optimizer(setup["optimizer"], model)
+        if parts.frozen is not None:
+            freeze_prefixes(model, parts.frozen)
+        if fit.start.version < 3 and options["precision"] != "fp32":  # it may have been "auto"
+            where = resolve_device(device)
+            if where.type != "cuda" or native_precision(where) == "fp16":
+                options["precision"] = "auto"
+        if optimizer is None:
+            named = parts.optimizer or "ranger"
+            optimizer = named if isinstance(named, str) else rebuild_optimizer(named, model)
         if isinstance(optimizer, torch.optim.Optimizer):
             options |= {"weight_decay": None, "lr_scales": None}  # they are in its groups
         learn = Learner(
@@ -152,7 +164,7 @@ class Run(RunRecord):
             data,
             loss=loss,
             optimizer=optimizer,
-            metrics=setup.get("metrics") if metrics is None else metrics,
+            metrics=parts.metrics if metrics is None else metrics,
             callbacks=callbacks or (),
             run_dir=self.path,
             device=device,

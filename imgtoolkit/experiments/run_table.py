@@ -21,6 +21,7 @@ from ..core.files import CheckpointError, StrPath
 from ..engine.metrics import is_share
 from .run import Run
 from ..runs.reading import read_record
+from ..runs.tree import FitRecord
 from ..viz.text import table_html
 
 if TYPE_CHECKING:
@@ -31,16 +32,16 @@ Chosen = Iterable[StrPath | int | Run] | StrPath | int | Run | None
 _NOT_SHOWN = ("initial weights", "listeners", "rates", "frozen", "optimizer.groups", "model.")
 
 
-def _tell_apart(models: list[dict[str, Any]]) -> list[Any]:
+def _tell_apart(fits: list[FitRecord | None]) -> list[Any]:
     """For each model, the counts of the kinds of layer in which they differ; else a digest."""
-    counts = [own.get("layer kinds", {}) for own in models]
+    counts = [fit.start.parts.layer_kinds if fit else {} for fit in fits]
     texts = [
         ", ".join(
             f"{n} {kind}" for kind, n in own.items() if any(c.get(kind) != n for c in counts if c)
         )
         for own in counts
     ]
-    digests = [own.get("layers digest", "") for own in models]
+    digests = [fit.start.settings["layers"] if fit else "" for fit in fits]
     is_enough = len(set(texts)) == len(set(digests)) and max(map(len, texts)) < 60
     return texts if is_enough else digests
 
@@ -48,9 +49,9 @@ def _tell_apart(models: list[dict[str, Any]]) -> list[Any]:
 def _differing(runs: list[Run]) -> pd.DataFrame:
     settings = [run.settings for run in runs]
     columns: dict[str, list[Any]] = {}
-    models = [run.fits[-1].setup if run.fits else {} for run in runs]
-    if len({own["layers digest"] for own in models if "layers digest" in own}) > 1:
-        columns["layers"] = _tell_apart(models)
+    fits = [run.fit for run in runs]
+    if len({fit.start.settings["layers"] for fit in fits if fit} - {""}) > 1:
+        columns["layers"] = _tell_apart(fits)
     for name in dict.fromkeys(name for own in settings for name in own):
         outer = name.rpartition(".")[0]
         kinds: dict[str, set[str]] = {}

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..core.state import preserve_rng
+from ..core.rng import preserve_rng
 from .copies import unwrap
 from imgtoolkit.graph.examples import (
     Shape,

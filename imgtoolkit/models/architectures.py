@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ..core.describe import plain_attributes
-from ..core.state import preserve_rng
+from ..core.rng import preserve_rng
 from .fast_resnet import FastResNet
 from .heads import find_heads
 from .hugging_face import build_transformers, transformers_arguments

@@ -19,7 +19,8 @@ from torch import nn
 
 from ..core.arguments import check_number, nearest_hint
 from ..core.files import StrPath
-from ..core.state import preserve_modes, preserve_rng
+from ..core.rng import preserve_rng
+from ..core.state import preserve_modes
 from .heads import find_heads, head_weights, set_head
 from .hub import downloading, fetch, fetch_again, read_json
 from .hugging_face import load_transformers, transformers_options

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.arguments import check_number
-from ..core.state import preserve_rng
+from ..core.rng import preserve_rng
 
 # %% ../../nbs/models/whitening.ipynb #aa075eb2
 _MOST_PATCHES, _MOST_PATCH_VALUES, _NO_VARIANCE = 200_000, 4096, 1e-6

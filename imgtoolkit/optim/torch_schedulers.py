@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..core.state import preserve_rng
+from ..core.rng import preserve_rng
 from .schedules import TorchSchedule, group_momentum
 
 # %% ../../nbs/optim/torch_schedulers.ipynb #73564c19

@@ -25,7 +25,7 @@ from imgtoolkit.core.files import (
 )
 
 # %% ../../nbs/runs/checkpoint.ipynb #47e62d56
-RUN_VERSION = 2
+RUN_VERSION = 3
 State = dict[str, Any]
 
 
@@ -49,8 +49,8 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_checkpoint(path: Path, content: State, *, keep_as: Path | None = None) -> None:
-    """Write atomically; `keep_as` receives the file that is replaced."""
+def write_checkpoint(path: Path, content: State) -> None:
+    """Write it whole, or not at all."""
     with writing(path), atomic_write(path) as draft:
         with draft.open("wb") as file:
             torch.save({**content, "format": "imgtoolkit-checkpoint", "version": RUN_VERSION}, file)
@@ -59,8 +59,6 @@ def write_checkpoint(path: Path, content: State, *, keep_as: Path | None = None)
                 f"A state_dict holds {unsafe[0]}, which cannot be loaded safely. "
                 "Keep to tensors and plain values."
             )
-        if keep_as and path.exists():
-            patiently(lambda: path.replace(keep_as))
 
 
 def read_checkpoint(

@@ -7,12 +7,11 @@ __all__ = ['run_code']
 
 # %% ../../nbs/runs/code.ipynb #aea2cf19
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ..core.describe import differences
 from ..optim.plans import HEAD_PLAN, Plan
 from ..optim.schedule_code import parse_schedule, qualified
-from .fits import FitRecord
+from .tree import FitRecord
 
 # %% ../../nbs/runs/code.ipynb #89d1dcd5
 def _until(place: tuple[int, int]) -> str:
@@ -60,42 +59,41 @@ _REMAKE_THE_OPTIMIZER = ("learn.optimizer", "learn.weight_decay", "learn.lr_scal
 
 
 def _between(before: FitRecord | None, fit: FitRecord) -> Iterator[str]:
-    setup = fit.setup
-    earlier: dict[str, Any] = before.setup if before else setup.get("initial", setup)
-    options, frozen = setup.get("options", {}), tuple(setup.get("frozen", ()))
-    moved, optimizer = earlier.get("moved", {}), setup.get("optimizer")
+    start, parts = fit.start, fit.start.parts
+    earlier = before.start.parts if before else start.initial or parts
+    moved, frozen = before.moved if before else {}, tuple(parts.frozen or ())
     lines = [
         f"learn.{name} = {value!r}"
-        for name, value in options.items()
-        if moved.get(f"option:{name}", earlier.get("options", {}).get(name, value)) != value
+        for name, value in parts.options.items()
+        if moved.get(f"option:{name}", earlier.options.get(name, value)) != value
         or (name == "seed" and before is None)
     ]
-    if isinstance(optimizer, str) and earlier.get("optimizer", optimizer) != optimizer:
-        lines.append(f"learn.optimizer = {optimizer!r}")
+    if is_named := isinstance(parts.optimizer, str):
+        lines += [f"learn.optimizer = {parts.optimizer!r}"] * (earlier.optimizer != parts.optimizer)
     remade = any(line.startswith(_REMAKE_THE_OPTIMIZER) for line in lines)
-    if before and before.position.step and setup.get("optimizer is new") and not remade:
-        lines += ["learn.optimizer.state.clear()"] * isinstance(optimizer, str)
+    if before and before.position.step and start.optimizer_is_new and is_named and not remade:
+        lines.append("learn.optimizer.state.clear()")
     yield from lines
-    if frozen != tuple(moved.get("frozen:", earlier.get("frozen", frozen))):
+    if frozen != tuple(moved.get("frozen:", frozen if earlier.frozen is None else earlier.frozen)):
         if frozen:
             yield "for name, weight in learn.model.named_parameters():"
             yield f"    weight.requires_grad_(not f'{{name}}.'.startswith({frozen!r}))"
         else:
             yield "learn.model.requires_grad_(True)"
-    if setup.get("weights changed"):
+    if start.weights_changed:
         yield "# Not captured: the weights were loaded or edited here."
     changed = differences(before.settings, fit.settings) if before else {}
-    parts = {name.split(".")[0] for name in changed} & {"layers", "model", "data", "images", "loss"}
-    parts |= {name.split(".")[0] for name in changed if name.startswith("optimizer") and not remade}
-    if "callbacks" in changed and not (setup.get("own callbacks") or earlier.get("own callbacks")):
-        parts.add("callbacks")
-    if parts:
-        yield f"# Not captured: a change of {' and '.join(sorted(parts))} here."
-    if names := setup.get("own callbacks"):
-        yield f"# Not captured: the next fit also had the callbacks {names!r}."
-    if names := setup.get("forced"):
-        yield f"# Not captured: the next fit was resumed with a change of {names!r}."
-    if fit.version == 1:
+    kinds = {name.split(".")[0] for name in changed}
+    kinds &= {"layers", "model", "data", "images", "loss", *["optimizer"] * (not remade)}
+    if "callbacks" in changed and not (parts.own_callbacks or earlier.own_callbacks):
+        kinds.add("callbacks")
+    if kinds:
+        yield f"# Not captured: a change of {' and '.join(sorted(kinds))} here."
+    if parts.own_callbacks:
+        yield f"# Not captured: the next fit also had the callbacks {parts.own_callbacks!r}."
+    for note in fit.notes:
+        yield f"# Not captured: the next fit was {' '.join(note.split())}."
+    if start.version == 1:
         yield "# Not captured: what else was done before this fit, which an older release recorded."
     if fit.status == "diverged":
         yield "# The next fit diverged, and stops here at its last good state."
@@ -116,5 +114,5 @@ def run_code(fits: Sequence[FitRecord], has_folder: bool) -> str:
         lines += ["if learn.run.fits:", "    learn.run_dir = None  # keep the saved run as it is"]
     for before, fit in zip([None, *fits], fits, strict=False):
         lines += [*_between(before, fit), *_calls(fit)]
-        lines += ["learn.calibrate()"] * fit.setup.get("calibrated", False)
+        lines += ["learn.calibrate()"] * fit.calibrated
     return "\n".join(lines) + "\n"

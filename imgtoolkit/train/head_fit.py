@@ -26,7 +26,7 @@ from ..engine.calibration import fit_temperature
 from ..engine.leaks import leaked_paths
 from ..engine.metrics import class_counts
 from ..models.heads import head_weights, set_head
-from .loop import Loop
+from .fit import Loop
 
 # %% ../../nbs/train/head_fit.ipynb #001fc547
 def _prior(model: nn.Module, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -56,7 +56,7 @@ class HeadLoop(Loop):
             if self.jobs.stop and not in_process_group():
                 raise _StoppedError
 
-        setup, shown = self.setup, bool(self.displays)
+        setup, shown = self.setup, bool(self.call.displays)
         root = setup.data.data.root
         features = embed(setup.engine, loader, root, progress=shown, after_batch=check_for_stop)
         return features, loader.targets(loader.indices)
@@ -87,9 +87,9 @@ class HeadLoop(Loop):
                 features,
                 targets,
                 len(setup.data.classes or ()),
-                balance=setup.settings.balance,
+                balance=setup.options.balance,
                 prior=prior,
-                folds=deal_folds(targets, setup.settings.seed, groups),
+                folds=deal_folds(targets, setup.options.seed, groups),
                 held_folds=FOLDS if len(features) <= _ALL_FOLDS_UP_TO else 1,
             )
         )
@@ -99,7 +99,7 @@ class HeadLoop(Loop):
         setup.average.load_state_dict({})
         loss = setup.predictor.score(data.train, self._logits(features), setup.loss, {})["loss"]
         at.batch, at.step, at.loss_sum, at.samples = at.batches, 1, loss, 1
-        self.store.history.step_rows.append((self.saver.fit.first_epoch + 1, 0, math.nan, loss))
+        self.store.history.step_rows.append((self.start.first_epoch + 1, 0, math.nan, loss))
 
     def validation_scores(self) -> dict[str, Any]:
         """Those of the validation features, which also calibrate the head."""
@@ -111,6 +111,7 @@ class HeadLoop(Loop):
             torch.cat, zip((logits[rows], targets[rows]), self._held_out, strict=True)
         )
         kept = (chance_of_a_wrong_label(seen, labels) < 0.9).view(len(seen), -1).all(dim=1)
-        entry = {state_digest(weights): fit_temperature(seen[kept], labels[kept])}
-        self.saver.fit.setup["temperatures"] = entry
+        self.store.note_temperature(
+            state_digest(weights), fit_temperature(seen[kept], labels[kept])
+        )
         return setup.predictor.score(valid, logits, setup.loss, setup.metrics)

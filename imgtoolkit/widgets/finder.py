@@ -91,10 +91,6 @@ class LRFinder(LearnerPanel):
         )
         self.trials = w.Checkbox(value=True, description="Check with trial fits", indent=False)
         self.rate = number_field("Learning rate", "The peak rate to train at")
-        # Released programs set these two.
-        self.slider, self.span = self.rate, w.IntRangeSlider(value=(-6, 1), min=-10, max=3)
-        show(self.span, False)
-        self.bind(self.span, self._set_decades)
         self.job, self.verdict = Job(self, "lr_find", "Run sweep", self.run), w.HTML()
         self.view = View(self.acting(self._receive), ["view", "scales", "sweep"])
         self.watch, self.color_by = watch_box(self), dropdown("Colour by", HEALTH_CHOICES, 120)
@@ -113,7 +109,6 @@ class LRFinder(LearnerPanel):
             self.watch,
             self.job.start_button,
             self.job.stop_button,
-            self.span,
         )
         results = [self.view, self.verdict, row(self.rate, self.color_by), self.message]
         self.lay_out([settings, self.job.message, *results, self.first_break, self._picture])
@@ -140,12 +135,12 @@ class LRFinder(LearnerPanel):
                 worker_of(learn).sweep_so_far = so_far
 
             take_over(learn)
-            learn.lr_find(**settings, on_update=note)
+            try:
+                learn.lr_find(**settings, on_update=note)
+            finally:
+                worker_of(learn).sweep_so_far = None
 
         self.job.run(sweep)
-
-    def _set_decades(self, powers: tuple[int, int]) -> None:
-        self.start.value, self.end.value = (10.0**power for power in powers)
 
     def _receive(self, message: Message) -> None:
         self._pointed = message.get("pointed")

@@ -8,10 +8,9 @@ __all__ = ['Worker', 'worker_of', 'is_busy', 'known_learners', 'any_busy', 'star
 
 # %% ../../nbs/widgets/jobs.ipynb #395ef0aa
 import threading
-import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import ipywidgets as w
 import traitlets
@@ -25,15 +24,10 @@ from .notices import error_html, note_html
 # %% ../../nbs/widgets/jobs.ipynb #c54ef4a8
 @dataclass
 class Worker:
-    """The last job that a view started on one Learner. `kind` is the view's name for it."""
+    """What the views know of one Learner's work."""
 
-    kind: str = ""
-    running: bool = False
-    stopping: bool = False
-    error: Exception | None = None
     sweep_so_far: Callable[[], Sweep] | None = None
     followed: bool = False  # whether views of other Learners show its fit
-    thread: threading.Thread = field(default_factory=threading.Thread)
 
 
 _WORKERS: weakref.WeakKeyDictionary[Learner, Worker] = weakref.WeakKeyDictionary()
@@ -47,7 +41,7 @@ def worker_of(learn: Learner) -> Worker:
 
 def is_busy(learn: Learner) -> bool:
     """Whether `learn` has a job, or is about to."""
-    return worker_of(learn).running or learn.busy
+    return learn.busy
 
 
 def known_learners() -> list[Learner]:
@@ -61,53 +55,22 @@ def any_busy() -> bool:
     return any(map(is_busy, known_learners()))
 
 
-def _without_frames(error: BaseException | None) -> None:
-    """A traceback would keep the Learner alive."""
-    if error is not None and error.__traceback__ is not None:
-        error.__traceback__ = None
-        _without_frames(error.__cause__)
-        _without_frames(error.__context__)
-
-
 def start_job(
     learn: Learner, kind: str, work: Callable[[], object], *, stop_first: Learner | None = None
 ) -> None:
     """Run `work` on a thread, once the job of `stop_first` has been stopped."""
-    earlier = stop_first and worker_of(stop_first)
-    worker = Worker(kind, running=True, followed=worker_of(learn).followed)
 
-    def run() -> None:
-        try:
-            while stop_first and earlier and (earlier.running or stop_first.busy):
-                stop_first.stop()
-                time.sleep(0.02)
-            work()
-        except Exception as error:  # a thread's traceback would land in some other cell
-            _without_frames(error)
-            worker.error = error
-        finally:
-            worker.running, worker.sweep_so_far = False, None
-            POLLER.sync()
+    def redraw_afterwards() -> None:
+        task.wait()
+        POLLER.sync()
 
-    worker.thread = threading.Thread(target=run, name="imgtoolkit-job", daemon=True)
-    with LOCK:
-        _WORKERS[learn] = worker
-        worker.thread.start()
+    task = learn.start(work, name=kind, stop_first=stop_first)
+    threading.Thread(target=redraw_afterwards, daemon=True).start()
 
 
 def stop_job(learn: Learner) -> None:
-    """Stop after the present step, even if the job's thread has not reached the Learner yet."""
-    worker = worker_of(learn)
-
-    def insist() -> None:
-        while worker.running:
-            learn.stop()
-            time.sleep(0.01)
-
+    """Stop after the present step."""
     learn.stop()
-    if worker.running and not worker.stopping:
-        worker.stopping = True
-        threading.Thread(target=insist, name="imgtoolkit-stop", daemon=True).start()
 
 
 def take_over(learn: Learner) -> None:
@@ -177,19 +140,19 @@ class Job:
         self.stop_button = button(
             "Stop", panel.acting(lambda _: self.stop()), "Stop after this step"
         )
-        self.message, self._thread = w.HTML(), threading.Thread()
+        self.message = w.HTML()
 
     @property
     def running(self) -> bool:
         """Whether work of this kind is under way, wherever it was started."""
-        worker = worker_of(learn := self._panel.shown)
-        return (worker.running and worker.kind == self._kind) or learn.job == self._kind
+        task = (learn := self._panel.shown).task
+        return bool(task and task.running and task.name == self._kind) or learn.job == self._kind
 
     @property
     def error(self) -> Exception | None:
         """What ended the last job, if it was of this kind and failed."""
-        worker = worker_of(self._panel.shown)
-        return worker.error if worker.kind == self._kind and not worker.running else None
+        task = self._panel.shown.task
+        return task.error if task and task.name == self._kind else None
 
     def run(self, work: Callable[[Learner], object], *, stop_first: Learner | None = None) -> None:
         """Run `work` on a thread. On a busy Learner it does nothing, unless it may stop first."""
@@ -197,7 +160,6 @@ class Job:
             learn = self._panel.learn
             if stop_first or not is_busy(self._panel.shown):
                 start_job(learn, self._kind, lambda: work(learn), stop_first=stop_first)
-                self._thread = worker_of(learn).thread
             POLLER.sync()
 
     def stop(self) -> None:
@@ -206,9 +168,9 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until the job that a view started has ended."""
-        for thread in (self._thread, worker_of(self._panel.learn).thread):
-            if thread.is_alive():
-                thread.join(timeout)
+        if task := self._panel.learn.task:
+            task.wait(timeout)
+            POLLER.sync()
 
     def state(self) -> object:
         """What the buttons depend on."""
@@ -219,7 +181,7 @@ class Job:
         """Enable the buttons that make sense now."""
         busy, running = is_busy(self._panel.shown), self.running
         self.start_button.disabled, self.stop_button.disabled = busy, not running
-        if running and not worker_of(self._panel.shown).running:
+        if running and not ((task := self._panel.shown.task) and task.running):
             self.message.value = note_html(
                 "This was started by code. The controls may not answer while a cell runs: "
                 "interrupt the kernel to stop it."

@@ -16,7 +16,7 @@ from torch import nn
 
 from ..analysis.audit import Audit
 from ..core.files import StrPath
-from ..core.state import preserve_rng
+from ..core.rng import preserve_rng
 from ..data.corrections import Corrections, Decision, changes_digest, tally
 from ..data.doubts import Remarks, some
 from ..data.image_data import ImageData
@@ -25,7 +25,7 @@ from ..experiments.backbones import DEFAULT_MODEL
 from ..train.learner import Learner
 from .cards import Card, Deck, cards_of
 from .controls import row, show
-from .jobs import Job, LearnerPanel, any_busy, take_over, worker_of
+from .jobs import Job, LearnerPanel, any_busy, take_over
 from .notices import count_of, error_html, heading_html, note_html, warning_html
 from .view import Message, View
 
@@ -55,11 +55,11 @@ class _StoppedError(Exception):
 
 
 def _run_audit(learn: Learner, model: StrPath | nn.Module | None) -> None:
-    review, worker = _REVIEWS[learn], worker_of(learn)
+    review = _REVIEWS[learn]
 
     def on_progress(share: float) -> None:
         review.done = share
-        if worker.stopping:
+        if learn.task and learn.task.running and learn.task.stopping:
             raise _StoppedError
 
     review.done, file = 0.0, review.corrections.file

@@ -40,8 +40,6 @@ def status_html(learn: Learner) -> str:
     else:
         if word == "running" and not is_busy(learn):
             word = "training in another process"
-        elif word == "finished" and fit.concern:
-            word = "went wrong"
         epochs = number_text(at.epoch + at.batch / max(1, at.batches))
         done = f"{epochs} of {count_of(fit.epochs, 'epoch')}"
         scores = (

@@ -11,7 +11,6 @@ from collections.abc import Callable
 import ipywidgets as w
 import traitlets
 
-from ..optim.schedule_code import parse_schedule
 from ..optim.schedules import Curve, Schedule, as_schedule
 from ..train.learner import Learner
 from ..viz.text import table_html
@@ -127,18 +126,6 @@ class TrainingView(LearnerPanel):
         """The plan of the unfinished fit, or else of the next."""
         return Upcoming(self.shown)
 
-    @property
-    def fits(self) -> tuple[tuple[int, Schedule | None, int | None], ...]:
-        """Each fit's epochs, its schedule, and the step at which it stands stopped, or None."""
-        return tuple(
-            (
-                fit.epochs,
-                parse_schedule(fit.plan.code),
-                None if fit.status == "finished" else fit.first_step + fit.position.step,
-            )
-            for fit in self.shown.run.fits
-        )
-
     def _edit(self) -> Upcoming:
         self._settings = object()  # a refused value gives way to the real one
         return self.upcoming
@@ -214,8 +201,7 @@ class TrainingView(LearnerPanel):
                 "Train both": self._start,
             }
             self.question.ask(
-                "Two fits at once share the processor and the random generators, "
-                "so neither can be repeated exactly.",
+                "Two fits at once share the processor, so both are slower.",
                 answers,
             )
         else:
@@ -250,8 +236,7 @@ class TrainingView(LearnerPanel):
             self.epochs = self.epoch_box.value = plan.epochs
             self.schedule, self.peak.value = plan.schedule, plan.shape.lr
         concern = next((fit.concern for fit in plan.run.fits[-1:] if not self.job.error), None)
-        remedy = " Undo goes back to before it." * (plan.run.status == "finished")
-        self.concern.value = warning_html(concern + remedy if concern else "")
+        self.concern.value = warning_html(concern or "")
         self.bar.value = status_html(learn)
         subject = f"Fit {plan.fit.number + 1}" if plan.fit else "The next fit"
         code = plan.fit.plan.summary if plan.fit else repr(plan.schedule)

@@ -19,8 +19,8 @@ from ..core.arguments import check_number
 from ..optim.plans import Plan
 from ..optim.schedule_code import parse_schedule
 from ..optim.schedules import Schedule
-from ..runs.fits import FitRecord
 from ..runs.record import RunRecord
+from ..runs.tree import FitRecord
 from ..train.learner import Learner
 from .shapes import Shape, outline_of, read_shape
 
@@ -119,7 +119,7 @@ def _follow(kept: _Kept, run: RunRecord) -> None:
     followed = read_shape(run.fits[-1].plans[0].code) if run.fits else Shape()
     if followed and draft.shape == kept.unedited and not draft.given:
         draft.shape = kept.unedited = followed
-    elif last.number != run.head and (last.concern or last.status == "diverged"):
+    elif last.concern and last.number not in [fit.number for fit in run.fits]:
         tried = [shape.lr for plan in last.plans if (shape := read_shape(plan.code))]
         sound = [shape.lr for shape in (followed, Shape()) if shape]
         rates = [lr for lr in (kept.chosen_lr, *sound) if lr and lr not in tried]
@@ -133,7 +133,7 @@ def _kept(learn: Learner) -> _Kept:
         epochs = run.fits[-1].epochs if run.fits else Draft.epochs
         _DRAFTS[learn] = _Kept(Draft(epochs, learn.steps_per_epoch))
     kept = _DRAFTS[learn]
-    if run.records and (head := (len(run.records), run.head)) != kept.head:
+    if run.records and (head := (len(run.tree.fits), len(run.fits))) != kept.head:
         kept.head = head
         _follow(kept, run)
     if (sweep := learn.sweep) is not kept.sweep:
@@ -173,7 +173,7 @@ def share_draft(source: Learner, target: Learner) -> None:
 def run_state(run: RunRecord) -> object:
     """A value that changes with a run, without reading its history."""
     last = [(f.status, f.position.place, f.plan, f.concern) for f in run.fits[-1:]]
-    return len(run.records), run.head, last
+    return len(run.tree.stretches), run.head, last
 
 # %% ../../nbs/widgets/upcoming.ipynb #37cd8797
 _KEPT_FOR_NEXT_FIT = ("kind", "lr", "momentum", "low_momentum")
@@ -185,7 +185,11 @@ class Upcoming:
     def __init__(self, learn: Learner) -> None:
         self.learn, self.run, self.draft = learn, learn.run, _kept(learn).draft
         self.steps_per_epoch = self.draft.steps_per_epoch
-        unfinished = (fit for fit in self.run.fits[-1:] if fit.status != "finished")
+        unfinished = (
+            fit
+            for fit in self.run.fits[-1:]
+            if not fit.position.finished or fit.status == "running"
+        )
         self.fit: FitRecord | None = next(unfinished, None)
         self.at = replace(self.fit.position) if self.fit else None
         self._followed, asked = self.fit.plan if self.fit else None, _kept(learn).asked

@@ -16,8 +16,9 @@ from ..experiments.run import Run
 from ..graph.copies import stand_in
 from ..optim.schedule_code import qualified
 from ..optim.schedules import Schedule
-from ..train.copying import forgiving_copies
+from ..runs.tree import Parts
 from ..train.learner import Learner
+from ..train.setup import forgiving_copies
 from .base import Panel
 from .finder import LRFinder
 from .jobs import LearnerPanel, any_busy, known_learners
@@ -39,18 +40,18 @@ def _copy_of(part: Any) -> Any:
         return copy.deepcopy(part, memo)
 
 
-def _borrowed(described: dict[str, Any], like: Learner) -> dict[str, Any]:
+def _borrowed(described: Parts, like: Learner) -> dict[str, Any]:
     """The parts of `like` that a run cannot build. A loss or a callback must have the same name."""
     parts: dict[str, Any] = {}
-    if not described.get("model"):
+    if not described.model:
         parts["model"] = stand_in(like.model)
-    if not described.get("data"):
+    if not described.data:
         parts["data"] = like.data
-    if described.get("metrics") is False:
+    if described.metrics is False:
         parts["metrics"] = like.metrics
-    if described.get("loss") == getattr(like.loss, "__name__", type(like.loss).__name__):
+    if described.loss == getattr(like.loss, "__name__", type(like.loss).__name__):
         parts["loss"] = _copy_of(like.loss)
-    wanted = described.get("callbacks", [])
+    wanted = described.callbacks
     callbacks = [callback for callback in like.callbacks if type(callback).__name__ in wanted]
     if wanted and len(callbacks) == len(wanted):
         parts["callbacks"] = list(map(_copy_of, callbacks))
@@ -70,7 +71,7 @@ def learner_for(run: Run, like: Learner | None = None) -> Learner:
     if any_busy():
         raise RuntimeError("Loading a run would disturb the job that is running. Stop it, or wait.")
     try:
-        return run.learner(**_borrowed(run.records[-1].setup, like) if like else {})
+        return run.learner(**_borrowed(run.records[-1].start.parts, like) if like else {})
     except ValueError as error:
         call = f"itk.workbench(itk.Run.open({str(run.path)!r}).learner(...))"
         raise ValueError(f"{error} Do that in a cell: {call}") from error

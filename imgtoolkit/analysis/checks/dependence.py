@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .findings import Finding, named
-from ...core.state import preserve_model, preserve_rng
+from ...core.rng import preserve_rng
+from ...core.state import preserve_model
 from ...engine.observer import float_tensor, hookable_modules
 
 # %% ../../../nbs/analysis/checks/dependence.ipynb #19d3ce98

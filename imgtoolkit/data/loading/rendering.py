@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ...core.arguments import check_choice
 from ...core.devices import to_device
-from ...core.state import preserve_rng, seed_everything
+from ...core.rng import preserve_rng, seed_everything
 from ..images.checks import stamp_of
 from ..images.reading import PIXELS_AT_ONCE, BadImageError
 from ..images.resizing import Array, Pixels, padded, pixel_boxes

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ...core.state import get_rng_state, preserve_rng
+from ...core.rng import get_rng_state, preserve_rng
 from ..layers import IN_PLACE, Call, Pack, slots
 from ..structure import Argument, Constant, Node, Source, Wiring, unique_name
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from ...analysis.checks.examination import Examination
-from ...core.state import preserve_model, preserve_rng
+from ...core.rng import preserve_rng
+from ...core.state import preserve_model
 from ...engine.engine import Engine
 from ...engine.observer import Observer, total_norm
 from ...engine.readings import LayerReading

@@ -25,20 +25,20 @@ from ...analysis.checks.findings import Finding
 from ...core.arguments import check_choice, check_number
 from ...core.distributed import gather, on_any_rank, sum_over_ranks, world
 from ...core.progress import running_cell
-from ...core.state import preserve_model, seed_everything
+from ...core.rng import seed_everything
+from ...core.state import preserve_model
 from ...engine.engine import with_loss
 from ...engine.epochs import ResumableLoader
 from ...engine.readings import LayerReading
 from ...optim.plans import RateDriver
 from ...optim.ranger import Ranger
-from ..borrowing import borrowed_callbacks
 from ..callbacks.progress import Throttle, updatable_output
 from ..checking import examination_of
-from ..hooks import Hooks
 from ..jobs import Jobs
 from .sweep import Sweep
 from .trials import final_loss, trial_rates
 from ..setup import Setup
+from ..state import borrowed_callbacks
 
 # %% ../../../nbs/train/lr_find/finder.ipynb #b5b1d3ba
 @contextmanager
@@ -97,7 +97,6 @@ class Finder:
     """One call of `lr_find`."""
 
     setup: Setup
-    hooks: Hooks
     jobs: Jobs
     limits: tuple[float, float]
     on_step: OnUpdate
@@ -124,28 +123,28 @@ class Finder:
         self, lrs: list[float], repeat: int, watched: Collection[float] = ()
     ) -> Generator[float, None, None]:
         setup, engine, loader = self.setup, self.setup.engine, self.setup.data.train
-        seed, watch = (setup.settings.seed, 2**31, repeat), self.hooks.watch
+        seed, watch = (setup.options.seed, 2**31, repeat), self.setup.hooks.watch
         with (
             loader.borrowed(),
             preserve_model(with_loss(engine.model, setup.loss)),
-            setup.training(self.hooks.change_the_loss),
+            setup.training(),
             _scratch_optimizer(setup) as optimizer,
-            borrowed_callbacks(setup, self.hooks) as callbacks,
+            borrowed_callbacks(setup) as callbacks,
             closing(_endless(loader, seed, engine.is_channels_last)) as batches,
         ):
             seed_everything(*seed, world().rank)
-            driver, notify = RateDriver(optimizer), partial(self.hooks.call, callbacks)
+            driver, notify = RateDriver(optimizer), partial(self.setup.hooks.call, callbacks)
             if not self.rows:
                 watch.examine(engine, examination_of(setup, self.has_history), self._note_findings)
             for lr in lrs:
                 driver.set(lr)
-                group = list(islice(batches, setup.settings.accumulate))
+                group = list(islice(batches, setup.options.accumulate))
                 if lr in watched:
                     watch.measure(engine, partial(self.readings.__setitem__, lr))
                 loss, _ = engine.train_step(
                     group, setup.loss, optimizer, notify, watch.forward_pass
                 )
-                self.hooks.call([watch], "after_step")
+                self.setup.hooks.call([watch], "after_step")
                 yield float(sum_over_ranks(loss.cpu(), engine.device)) / world().size
                 if self.stopped:
                     return
@@ -155,7 +154,7 @@ class Finder:
 
     def _sweep(self, steps: int, repeat: int) -> None:
         lrs, seen = np.geomspace(*self.limits, steps).tolist(), []
-        watched = lrs[:: -(-steps // 100)] if self.setup.settings.watch and not repeat else []
+        watched = lrs[:: -(-steps // 100)] if self.setup.options.watch and not repeat else []
         with closing(self._losses(lrs, repeat, watched)) as losses:
             for loss, lr in zip(losses, lrs, strict=False):
                 self.rows.append((repeat, lr, loss))
@@ -179,7 +178,7 @@ class Finder:
 
     def run(self, steps: int, repeats: int, trials: bool) -> Sweep:
         """Sweep, and then try rates, until that is done or stopped."""
-        self.setup.engine.materialise(self.setup.data.train.peek)
+        self.setup.count_batches()
         for repeat in range(repeats):
             self._sweep(steps, repeat)
             if self.stopped:
