@@ -238,6 +238,7 @@ def simulated_gpu(capability=(7, 5), device="cuda:0"):
         "default_generators": counts.generators,
         "set_device": counts.set_device,
         "get_device_capability": lambda *_, **__: capability,
+        "get_device_name": lambda *_: "a simulated GPU",
         "current_stream": current_stream,
         "set_stream": lambda stream: counts.set_device(stream.device),
         "synchronize": wait,

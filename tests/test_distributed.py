@@ -7,7 +7,8 @@ import socket
 import pandas as pd
 import pytest
 import torch
-from helpers import SCRIPT_ENV, TESTS, python, same_weights, tiny_cnn
+from helpers import SCRIPT_ENV, TESTS, numbered_folder, python, same_weights, tiny_cnn
+from programs.move import move
 from programs.steer import steer
 
 import imgtoolkit as itk
@@ -45,6 +46,19 @@ def test_the_ranks_try_the_same_rates_and_stop_together(tmp_path):
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     suggestion, trials, trials_before_stop = first
     assert first == second and suggestion > 0 and len(trials) > 2 and trials_before_stop == 1
+
+
+def test_a_run_moves_from_one_process_to_two_and_back_with_the_same_images(tmp_path):
+    folder, run = numbered_folder(tmp_path / "photos", 30, 6), tmp_path / "run"
+    steps = move(folder, run, (0, 3))
+    torchrun(TESTS / "programs/move.py", folder, run, "[2, 1]")
+    ranks = (json.loads((tmp_path / f"run-{rank}.json").read_text()) for rank in range(2))
+    steps += [first + second for first, second in zip(*ranks, strict=True)]
+    assert itk.Run.open(run).learner(tiny_cnn()).data.batch_size == 8
+    steps += move(folder, run, None)
+    assert list(map(sorted, steps)) == list(map(sorted, move(folder, None, None)))
+    (fit,) = itk.Run.open(run).fits
+    assert not fit.exact and "processes 2 for 1" in fit.notes[0] and len(fit.notes) == 2
 
 
 def test_the_command_line(photos, tmp_path):

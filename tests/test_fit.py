@@ -107,7 +107,7 @@ def test_the_run_folder_and_tensorboard(tmp_path, capsys):
         fit["epochs"] for fit in json.loads((tmp_path / "config.json").read_text())["fits"]
     ] == [3, 2]
     assert all(
-        torch.load(file, weights_only=True)["version"] == 2 for file in tmp_path.glob("*.pt")
+        torch.load(file, weights_only=True)["version"] == 3 for file in tmp_path.glob("*.pt")
     )
     learn.load("best_loss")
     assert learn.evaluate()["loss"] == history.frame["valid_loss"].min()

@@ -102,7 +102,7 @@ def test_a_disk_without_locks_trains_and_keeps_a_second_run_out(code, tmp_path, 
 
 def test_predictions_go_to_a_file_as_utf_8(photos, tmp_path, monkeypatch):
     data = itk.ImageData.from_folder(photos, size=16)
-    model = itk.Learner(tiny_cnn(), data).export(tmp_path / "model.onnx")
+    model = itk.Learner(tiny_cnn(), data).export(tmp_path / "model.onnx", force=True)
     monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252"))
     assert main(["predict", str(model), str(save(tmp_path / "猫 é.png"))]) == 0
     out.flush()

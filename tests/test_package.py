@@ -107,7 +107,8 @@ def public_calls():
 @pytest.mark.parametrize(("name", "call"), dict(public_calls()).items())
 def test_shift_tab_shows_and_explains_every_option(name, call):
     if name in RESULT_TYPES:
-        assert call.__doc__
+        # A dataclass without a docstring is given its signature as one.
+        assert call.__doc__ and not call.__doc__.startswith(f"{name}("), f"{name} is not explained"
         return
     text = inspect.getdoc(call)
     for argument, parameter in inspect.signature(call).parameters.items():

@@ -32,30 +32,12 @@ def test_the_time_left_allows_for_the_sizes_to_come(photos, sizes, ratio):
     assert learn.speed.seconds_left(1) == 0
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_run_resumes_with_the_version_that_began_it(photos, tmp_path, version):
-    whole = recipe(photos, version=version)
-    whole.fit()
-    begun = recipe(photos, version=version, run_dir=tmp_path, callbacks=[StopAtStep2()])
-    assert len(begun.fit().steps) == 2
-    resumed = recipe(photos, run_dir=tmp_path)
-    resumed.fit(resume=True)
-    assert isinstance(resumed.learn.model, itk.XResNet) == (version == 1)
+def test_a_stopped_run_resumes(photos, tmp_path):
+    (whole := recipe(photos)).fit()
+    assert len(recipe(photos, run_dir=tmp_path, callbacks=[StopAtStep2()]).fit().steps) == 2
+    (resumed := recipe(photos, run_dir=tmp_path)).fit(resume=True)
     found, expected = resumed.learn.model.state_dict(), whole.learn.model.state_dict()
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("size", "epochs", "weights", "batch_size"), [(32, 8, 307_747, 128), (96, 6, 1_228_867, 64)]
-)
-def test_version_1_keeps_its_released_settings(photos, size, epochs, weights, batch_size):
-    old = itk.fast_recipe(photos, version=1, data_options={"size": size})
-    assert sum(weight.numel() for weight in old.learn.model.parameters()) == weights
-    assert (old.epochs, old.learn.data.train.batch_size) == (epochs, batch_size)
-    assert [old.schedule(at) for at in (0, 0.05, 0.4, 0.7)] == pytest.approx(
-        [2e-3, 0.02, 0.02, 0.01]
-    )
-    assert old.schedule.momentum(0) is None and old.learn.data.options.flip is True
 
 
 @pytest.mark.parametrize(

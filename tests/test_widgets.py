@@ -248,20 +248,19 @@ def test_a_folder_whose_only_fit_was_undone_trains_after_a_restart(tmp_path):
     assert "fit 1 (undone)" in bench.training.view.html and repeats(bench)
 
 
-def test_what_released_programs_read_and_set():
+def test_the_code_of_a_plan_repeats_it_and_train_follows_a_stopped_fit():
     bench = itk.workbench(point_learner(), epochs=2)
-    bench.finder.span.value, bench.plotter.lr = (-4, 0), 0.02
-    assert (bench.finder.settings["start"], bench.finder.settings["end"]) == (1e-4, 1)
+    bench.plotter.lr = 0.02
     exec(bench.code, names := {"learn": point_learner()})
     press(bench.training, bench.training.job.start_button)
     assert same_weights(names["learn"].model, bench.learn.model) and bench.code == bench.learn.code
     bench.learn.fit(2, 0.01, until=(0, 4))
     bench.training.job.start()
     bench.training.job.wait()
-    assert [(fit[0], fit[1](0), fit[2]) for fit in bench.training.fits] == [
-        (2, 0.02, None),
-        (2, 0.01, 16),
-        (2, 0.01, None),
+    assert [(fit.epochs, fit.first_rate, fit.position.step) for fit in bench.learn.run.fits] == [
+        (2, 0.02, 12),
+        (2, 0.01, 4),
+        (2, 0.01, 12),
     ]
 
 

@@ -112,6 +112,8 @@ class _DrawingFrom(TorchDispatchMode):
             return func(*args, **kwargs)
         if overload := _with_generator(func):
             return overload(*args, **kwargs | {"generator": self.generator})
+        if not func.__name__.startswith("rand"):  # attention is marked, but draws on no CPU
+            return func(*args, **kwargs)
         shared, state = torch.default_generator, torch.default_generator.get_state()
         shared.set_state(self.generator.get_state())  # such as `rand_like`, in older torch
         try:

@@ -7,13 +7,17 @@ __all__ = ['CollapseWatch']
 
 # %% ../../nbs/runs/collapse.ipynb #df6287c7
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
 from .history import History
 from .tree import Collapse
 
 # %% ../../nbs/runs/collapse.ipynb #2f0dba56
+_RECENT = 1000  # steps
+
+
 @dataclass(frozen=True)
 class CollapseWatch:
     """Judges the fit that follows `first_epoch` epochs and `first_step` steps of `history`.
@@ -37,9 +41,10 @@ class CollapseWatch:
         rows = self.history.step_rows
         return max(rows[self.first_step][-1], rows[0][-1], self.guess)
 
-    def _collapse(self, what: str, sound: float) -> Collapse:
-        """Looks back for the last steps whose loss was still `sound`."""
-        rows, good = self.history.step_rows, len(self.history.step_rows)
+    def _collapse(self, what: str, sound: float, recent: Sequence[float] = ()) -> Collapse:
+        """Looks back for the last `sound` losses, from the end or the highest `recent` one."""
+        rows = self.history.step_rows
+        good = len(rows) - (recent[::-1].index(max(recent)) if recent else 0)
         while good > self.first_step + 1 and (
             rows[good - 1][-1] > sound or self._level(3, good) > sound
         ):
@@ -85,14 +90,34 @@ class CollapseWatch:
         limit = first if is_last else untrained
         if level > limit + abs(limit) + 0.5 and (is_last or steps >= 20):
             return self._rise(level, min(sound, first + abs(first) + 0.5))
+        losses = [row[-1] for row in self.history.step_rows[-min(steps, _RECENT) :]]
+        # After a leap, the units may be dead and the loss flat, or it may be on its way down.
+        leap, room = (
+            sorted(losses)[-3:][0] if is_last else fmean(losses),
+            0.1 * abs(untrained) * is_last,
+        )
+        if steps >= 20 and level > untrained - room and leap > untrained + abs(untrained) / 2:
+            change = (
+                f"the training loss went from {first:.3g} to {max(losses):.3g}, and is {level:.3g}"
+            )
+            return self._collapse(f"is no better than a guess: {change}", sound, losses)
         if has_learned and steps >= 5 and level > untrained - 0.1 * gain:
             change = f"the training loss went from {best:.3g} to {level:.3g}"
             return self._collapse(f"has lost what it had learned: {change}", sound)
         before = rows[self.first_epoch - 1] if self.same_task < self.first_epoch else {}
-        for name in ("accuracy", "valid_loss") if is_last else ():
-            was, now = before.get(name, math.nan), rows[-1].get(name, math.nan)
-            fell, rose = now < min(0.75 * was, was - 0.1), now > was + abs(was) + 0.5
-            if fell if name == "accuracy" else rose:
-                change = f"{name} went from {was:.3g} to {now:.3g}"
-                return self._collapse(f"is far worse than it began: {change}", -math.inf)
+        if not (is_last and before):
+            return None
+        name = "accuracy" if "accuracy" in before else "valid_loss"
+        was, now, chance = (
+            before.get(name, math.nan),
+            rows[-1].get(name, math.nan),
+            math.exp(-self.guess) if self.guess > 0 else 0,
+        )
+        if (
+            now < min((was + chance) / 2, was - 0.1)
+            if name == "accuracy"
+            else now > was + abs(was) + 0.5
+        ):
+            change = f"{name} went from {was:.3g} to {now:.3g}"
+            return self._collapse(f"is far worse than it began: {change}", -math.inf)
         return None

@@ -82,6 +82,7 @@ def worth_keeping(tree: Tree, sizes: dict[str, int], keep_fits: int | None) -> s
         tree.fit_of(point).first_epoch + point.epoch: point
         for name, point in _points_named(tree, sizes).items()
         if point.epoch and not point.batch and name not in kept and tree.leads_to(point, tree.head)
+        if tree.stretches[point.stretch].fit in [*by_fit][:most]
     }
     if ends:
         room = min(KEPT_BYTES / 4, KEPT_BYTES - size(kept))
@@ -227,14 +228,14 @@ class RunStore:
         else:
             self._held[name] = state
 
-    def _roles(self, folder: RunFolder) -> dict[str, str]:
+    def _roles(self, folder: RunFolder, epochs: int | None = None) -> dict[str, str]:
         tree, head = self.tree, self.tree.head
         if head is None:
             return {}
         last, points = tree.state_name(head), _points_named(tree, folder.sizes())
         earlier = [n for n, point in points.items() if n != last and tree.leads_to(point, head)]
         earlier.sort(key=lambda name: (points[name].stretch, points[name].place))
-        bests = tree.bests(head, len(self.history.epoch_rows) if self.record.running else None)
+        bests = tree.bests(head, epochs)
         roles = {"last": last} | ({"previous": earlier[-1]} if earlier else {})
         return roles | {kind: name for kind, (name, _) in bests.items()}
 
@@ -389,7 +390,7 @@ class RunStore:
         if self._saved_rows != (len(self.history.epoch_rows), len(self.history.step_rows)):
             self.move(self.record.head, self.state, self.redo)
         if self.is_written and not alone:
-            self.write()
+            self.write(state=bool(diverged))  # so that its copy of the record says so too
 
     def note_collapse(self, collapse: Collapse | None) -> None:
         """Put on record that the running fit has collapsed, or has recovered."""
@@ -416,7 +417,8 @@ class RunStore:
     def put_best(self, name: str, row: dict[str, float], weights: Callable[[], State]) -> None:
         """Write the best `weights`, which have the scores in `row`."""
         self.on_disk(lambda folder: folder.put(name, weights() | {"scores": row}))
-        self.on_disk(lambda folder: folder.arrange(self._roles(folder)))
+        epochs = int(row["epoch"]) if self.record.running else None
+        self.on_disk(lambda folder: folder.arrange(self._roles(folder, epochs)))
 
     def set_split(self, split: pd.DataFrame, *, afresh: bool) -> None:
         """Keep this table of images. `afresh`: it leaves out those of earlier first fits."""

@@ -27,6 +27,7 @@ from imgtoolkit.core.distributed import (
     sum_over_ranks,
     world,
 )
+from ..core.files import CheckpointError
 from ..core.progress import Timer
 from ..core.rng import seed_everything, set_rng_state
 from ..core.state import cpu_copy, state_digest
@@ -184,7 +185,7 @@ class Loop:
                     self.save()
             raise
         finally:
-            self._leave(diverged, alone=has_failed and not diverged and in_process_group())
+            self._leave(diverged, has_failed and not diverged)
 
     def train_epoch(self) -> bool | None:
         """Returns whether it was stopped; or None if the epoch must be entered again."""
@@ -245,12 +246,11 @@ class Loop:
         )
         with self.hooks.evaluating() if is_due else nullcontext():
             scores, columns = self._validate() if is_due else ({}, {})
-            self.is_between_steps = False
-            history.epoch_rows.append(
-                row := row | scores | logged | {"seconds": at.seconds + timer()}
-            )
+            row |= scores | logged | {"seconds": at.seconds + timer()}
             if self.store.folder:
                 self.store.keep_if_best(row, columns, partial(weights_of, setup))
+        self.is_between_steps = False
+        history.epoch_rows.append(row)
         self.driver.after_epoch(row.get("valid_loss"))
         self.at = Position(
             at.epochs, at.batches, at.epoch + 1, 0, is_last, step=at.step, step_at_epoch=at.step
@@ -413,10 +413,10 @@ class Loop:
             "in the data."
         )
 
-    def _leave(self, diverged: str | None, alone: bool) -> None:
-        """Let the callbacks have their last word. `alone`: other processes may not be here."""
+    def _leave(self, diverged: str | None, has_failed: bool) -> None:
+        """Let the callbacks have their last word, and put on record how the fit ended."""
         setup, store, until = self.setup, self.store, self.call.until
-        self.log.index = None
+        self.log.index, alone = None, has_failed and in_process_group()  # others may not be here
         try:
             self._notify("after_fit")
         finally:
@@ -434,7 +434,8 @@ class Loop:
                     if len(set(gather(digests)[0])) > 1:  # as by one that loads the best weights
                         edited: State = saved | weights_of(setup) | {"average": {}}
                         store.save(edited, self.at, setup.options.keep_fits)
-                store.end(stopped=bool(until), diverged=diverged, alone=alone)
+                with suppress(CheckpointError) if has_failed else nullcontext():
+                    store.end(stopped=bool(until), diverged=diverged, alone=alone)
             self.hooks.call(self.call.displays, "after_fit")
             self.hooks.step = self.hooks.log = None
         setup.engine.model.eval()

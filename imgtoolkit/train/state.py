@@ -31,18 +31,21 @@ from .hooks import Hooks
 from .setup import Setup
 
 # %% ../../nbs/train/state.ipynb #b49190a8
-def _modules(setup: Setup) -> dict[str, nn.Module]:
+def _modules(setup: Setup) -> dict[str, Any]:
     loss = setup.own_loss
-    of_loss = loss.named_modules(prefix="loss") if isinstance(loss, nn.Module) else ()
+    of_loss = loss.named_modules(prefix="loss") if isinstance(loss, nn.Module) else [("loss", loss)]
     return dict([*setup.engine.model.named_modules(prefix="model"), *of_loss])
 
 
 def read_values(setup: Setup) -> Values:
-    """Everything plain that a callback could change."""
+    """Everything plain that training could change."""
     values: Values = {f"option:{name}": value for name, value in vars(setup.options).items()}
     for path, module in _modules(setup).items():
-        if not any(isinstance(value, Tensor) for value in vars(module).values()):
-            own = plain_attributes(module)
+        held = getattr(module, "__dict__", {})
+        if held and not any(isinstance(value, Tensor) for value in held.values()):
+            own = plain_attributes(module) | {
+                k: x for k, x in held.items() if type(x) in (int, float)
+            }
             values |= {f"{path}:{name}": cpu_copy(value) for name, value in own.items()}
     return values | {"frozen:": setup.frozen}
 

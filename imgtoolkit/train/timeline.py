@@ -52,7 +52,7 @@ from .head_fit import HeadLoop
 from .held_out import Known, classes_beside, in_known_order
 from .jobs import Jobs
 from .options import SHAPING
-from .probe import differing, probe_changes, take_probe
+from .probe import differing, probe_changes, probe_data, take_probe
 from imgtoolkit.train.resume import (
     can_be_forced,
     changed_layer,
@@ -466,6 +466,10 @@ class Timeline:
             self._with_callbacks(call.callbacks),
         ):
             at, own = Position(epochs, setup.count_batches()), store.record.fit
+            with (
+                setup.training()
+            ):  # a model that cannot train is refused before anything is written
+                pass
             last = own and not own.position.finished and self._calls.get(own.number, [None])[0]
             with RateDriver(setup.optimizer) as driver:
                 driver.leaves_rates = isinstance(choice, LRScheduler)
@@ -730,9 +734,8 @@ class Timeline:
                 ]
                 self._calls[fit.number] = rates, kept
                 self.known.note_trained(store)
-        # What training itself changes in the probe, such as a count of calls, is no edit.
-        state = store.get(start.state) if start.probe and not call.repeats else None
-        if state and (moved := differing(start.probe, take_probe(setup, state, start.began), 1e-4)):
+        # What training itself changes in a data set, such as the size of its images, is no edit.
+        if not call.repeats and (moved := differing(start.probe, probe_data(setup), 1e-4)):
             start.forget_probe(moved)
             store.write()
 
