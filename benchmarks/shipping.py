@@ -42,7 +42,7 @@ with torch.no_grad():
 head = LogisticRegression(max_iter=1000).fit(*map(torch.cat, zip(*pairs, strict=True)))
 set_head(model, torch.tensor(head.coef_), torch.tensor(head.intercept_))
 learn, scratch = itk.Learner(model, data, device="cpu"), tempfile.TemporaryDirectory()
-files = {kind: learn.export(Path(scratch.name, f"model.{kind}")) for kind in COLD}
+files = {kind: learn.export(Path(scratch.name, f"model.{kind}"), force=True) for kind in COLD}
 
 settings = onnxruntime.SessionOptions()
 settings.intra_op_num_threads = torch.get_num_threads()

@@ -108,7 +108,9 @@ def test_a_dropped_file_may_be_broken_and_a_folder_to_score_is_corrected_too(roo
 
 def test_a_classifier_scores_a_folder_as_corrected_from_above(root, tmp_path):
     learn = itk.Learner(tiny_cnn(), opened(root), progress=False)
-    classifier = itk.load_classifier(learn.export(tmp_path / "m.safetensors"), learn.model)
+    classifier = itk.load_classifier(
+        learn.export(tmp_path / "m.safetensors", force=True), learn.model
+    )
     write(tmp_path, "photos/red/1.jpg,relabel,blue", "photos/red/2.jpg,drop")
     labels = classifier.evaluate(root).frame.set_index("path")["label"]
     assert labels[str(root / "red/1.jpg")] == "blue" and str(root / "red/2.jpg") not in labels

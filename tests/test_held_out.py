@@ -137,7 +137,7 @@ def test_a_deep_image_on_another_scale_is_refused_by_an_export(tmp_path, file):
         deep(f"set/{'abc'[i % 3]}/{i}.png", 3000 + i)
     with warnings.catch_warnings(action="ignore"):
         learn = learner(quietly(from_folder, tmp_path / "set", value_range=(0, 1000)))
-        classifier = itk.load_classifier(learn.export(tmp_path / file), learn.model)
+        classifier = itk.load_classifier(learn.export(tmp_path / file, force=True), learn.model)
     assert (
         len(classifier.predict([tmp_path / "set", deep("clipped as in training.png", 3300)])) == 13
     )

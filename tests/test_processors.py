@@ -100,7 +100,10 @@ def test_mobilevit_gets_bgr_also_after_an_export(pictures, tmp_path):
     x = torch.tensor(np.asarray(square)).permute(2, 0, 1)[None] / 255
     expected = Features(saved)(processor(square, return_tensors="pt")["pixel_values"])
     assert not torch.allclose(Features(saved)(x), expected, rtol=0.01)
-    for model in (learn.model, itk.load_classifier(learn.export(tmp_path / "x.safetensors")).model):
+    for model in (
+        learn.model,
+        itk.load_classifier(learn.export(tmp_path / "x.safetensors", force=True)).model,
+    ):
         torch.testing.assert_close(Features(model.eval())(x), expected, rtol=1e-3, atol=1e-4)
 
 

@@ -252,7 +252,8 @@ def test_an_untrained_or_collapsed_model_replaces_no_export(photos, tmp_path):
         (elsewhere := tiny_cnn()).load_state_dict(learn.model.state_dict())
         elsewhere[6].bias.data += 1e-3
         itk.Learner(elsewhere, data).export(tmp_path / "other.safetensors")
-    learn.fit(30, 30.0)
+    learn.optimizer = "adamw"
+    learn.fit(10, 30.0)
     with pytest.raises(ValueError, match=r"left as it is.*collapsed"):
         learn.export(file)
     learn.undo()

@@ -284,6 +284,7 @@ def load_classifier(
         device: Where to predict. By default a GPU, if there is one. ONNX runs on the CPU.
 
     Example:
+        >>> _ = learn.fit(1)
         >>> classifier = itk.load_classifier(learn.export("model.safetensors"), model)
         >>> table = classifier.predict("photos", threshold=0.8)
     """

@@ -46,7 +46,7 @@ def _thinned(epochs: list[int], count: int, last: int) -> list[int]:
     while len(epochs) > count:
         edges = [0, *epochs, last]
         gaps = [(edges[i + 2] - edges[i]) / (last - edges[i + 1] + 1) for i in range(len(epochs))]
-        del epochs[gaps.index(min(gaps))]
+        del epochs[gaps.index(min(gaps[:-1] or gaps))]  # the latest goes last
     return epochs
 
 
@@ -506,7 +506,7 @@ class RunStore:
         return twin
 
     def branch(self, run_dir: StrPath | None) -> "RunStore":
-        """A store of its own with the run up to the head, and what undoing its last fit needs."""
+        """A store with the run up to the head, its first weights and its last fit's start."""
         end = self.tree.base(self.record.head)
         twin = self.cut_at(end, self.state_at(end) if end else None, run_dir)
         self._branches.add(twin.record.path)
@@ -516,7 +516,8 @@ class RunStore:
                 # Until the last write, the folder says that it holds no fit.
                 twin.on_disk(lambda folder: folder.write_config(RunRecord()))
                 ends = [own.end for own in self.record.fits[-2:]]
-                names = [fit.start.state, *map(self.tree.state_name, ends[:-1])]
+                names = [self.record.fits[0].start.state, fit.start.state]
+                names += map(self.tree.state_name, ends[:-1])
                 for point in ends if twin.folder else ():
                     names += [name for name, _ in self.tree.bests(point).values()]
                 for name in dict.fromkeys(names):

@@ -885,7 +885,8 @@ class Learner:
                     f"{path} was not written, because the model is untrained: it guesses. Fit it, "
                     "or load weights. learn.redo() takes back an undo. force=True exports it."
                 )
-            if fit and fit.concern and exists and not force and is_guessing(self._setup):
+            is_spoiled = fit and fit.concern and exists and not force
+            if fit and is_spoiled and is_guessing(self._setup, least=0.25):
                 raise ValueError(
                     f"{path} is left as it is, unless you pass force=True. {fit.concern}"
                 )
