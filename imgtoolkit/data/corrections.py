@@ -98,6 +98,13 @@ class Corrections:
     classes: Sequence[str] = ()
     applied: str | None = None  # the `changes_digest` of those that the data was opened with
 
+    def are_pending(self) -> bool:
+        """Whether the file's decisions would now change the data otherwise than they did."""
+        try:
+            return changes_digest(self.source.root, self.read()) != self.applied
+        except (OSError, ValueError):  # opening the data again would say what is wrong
+            return True
+
     def in_file(self, choice: StrPath | bool) -> "Corrections":
         """The same for another file: True for the root's own, False for none."""
         if isinstance(choice, bool):

@@ -60,7 +60,7 @@ class CollapseWatch:
         else:
             back += f", at epoch {epoch}"
         text = f"This fit has collapsed at the learning rate {lr:.3g}, and {what}. {back}."
-        return Collapse(len(rows), f"{text} Then try a lower rate.")
+        return Collapse(len(rows), f"{text} Then try a lower rate.", epoch, lr)
 
     def _rise(self, level: float, sound: float) -> Collapse:
         first = self.history.step_rows[self.first_step][-1]

@@ -88,7 +88,9 @@ def tree_of_v2(saved: State) -> Tree:
         if fit["status"] == "diverged":
             own.diverged = concern
         elif concern:
-            own.collapse = Collapse(start.first_step + own.position.step, concern)
+            own.collapse = Collapse(
+                start.first_step + own.position.step, concern, start.first_epoch
+            )
         tree.fits.append(start)
         tree.stretches.append(own)
         tree.temperatures |= setup.get("temperatures", {})

@@ -116,9 +116,9 @@ class RunRecord:
             at = Position(
                 plans[-1].epochs, at.batches, *end.place, step=step, step_at_epoch=at_epoch
             )
-        collapse = last.collapse
-        collapsed = collapse and collapse.step <= start.first_step + at.step and collapse.text
-        ended = ("collapsed" if collapsed else "finished") if at.finished else "stopped"
+        has_collapsed = last.collapse and last.collapse.step <= start.first_step + at.step
+        collapse = last.collapse if has_collapsed else None
+        ended = ("collapsed" if collapse else "finished") if at.finished else "stopped"
         return FitRecord(
             number=last.fit,
             parent=tree.stretches[first.parent.stretch].fit if first.parent else None,
@@ -127,7 +127,8 @@ class RunRecord:
             plans=plans,
             position=at if running else replace(at),
             status="running" if running else "diverged" if diverged else ended,
-            concern=diverged or collapsed or None,
+            concern=diverged or (collapse.text if collapse else None),
+            collapse=collapse,
             scores=scores,
             saved=last.saved,
             machine=last.machine,
@@ -161,13 +162,17 @@ class RunRecord:
         return [kept.get(fit) or self.fit_at(self.tree.tip(last[fit])) for fit in last]
 
     @property
-    def undone(self) -> list[tuple[FitRecord, History]]:
-        """The end of each path that was left, as a fit with the history up to there."""
+    def left(self) -> list[FitRecord]:
+        """The end of each path that was left."""
         tree, numbers = self.tree, range(len(self.tree.stretches))
         went_on = {tree.continues(number) for number in numbers}
         tips = (tip for tip in map(tree.tip, numbers) if tip not in went_on)
-        left = [tip for tip in tips if not tree.leads_to(tip, self.head)]
-        return [(self.fit_at(tip), self.history_at(tip)) for tip in left]
+        return [self.fit_at(tip) for tip in tips if not tree.leads_to(tip, self.head)]
+
+    @property
+    def undone(self) -> list[tuple[FitRecord, History]]:
+        """Each of those, with the history up to there."""
+        return [(fit, self.history_at(fit.end)) for fit in self.left]
 
     @property
     def status(self) -> str:

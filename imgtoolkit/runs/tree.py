@@ -100,10 +100,12 @@ class Best(NamedTuple):
 
 @dataclass(frozen=True)
 class Collapse:
-    """Training went wrong, as was seen after `step` steps of the history."""
+    """Training went wrong at the rate `lr`, after the history's `epoch`, as was seen at `step`."""
 
     step: int
     text: str
+    epoch: int = 0
+    lr: float = 0.0
 
 
 @dataclass
@@ -230,6 +232,7 @@ class FitRecord:
     position: Position
     status: str
     concern: str | None
+    collapse: Collapse | None
     scores: dict[str, float]
     saved: str
     machine: dict[str, str]

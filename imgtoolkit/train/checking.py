@@ -91,9 +91,9 @@ def check(setup: Setup, has_history: bool) -> Diagnosis:
     return Diagnosis(gather(found)[0])
 
 # %% ../../nbs/train/checking.ipynb #b1ef7c21
-def is_guessing(setup: Setup, least: float = 0.05) -> bool:
-    """Whether the model gives the right classes less than `least` more than the others."""
-    engine, right, wrong = setup.engine, [], []
+def is_guessing(setup: Setup) -> bool:
+    """Whether the model knows no more of the training data than an untrained one."""
+    engine, least, right, wrong = setup.engine, 0.05, [], []
     with suppress(ValueError):  # it has no head that we know
         weight, bias = head_weights(engine.model)
         least = 0.5 if not bias.any() or weight.abs().max() <= weight.shape[1] ** -0.5 else least

@@ -9,6 +9,7 @@ __all__ = ['Speed', 'Task', 'Jobs']
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -76,10 +77,16 @@ class Task:
         self.thread.join(timeout)
 
 
+# By model. Running a cell again makes a second Learner of a model whose weights a sweep may hold.
+_SHARING: weakref.WeakKeyDictionary[object, weakref.WeakSet["Jobs"]] = weakref.WeakKeyDictionary()
+
+
 class Jobs:
     """The `name` of the job that is running, if any, and what has been asked of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: object) -> None:
+        self._sharing = _SHARING.setdefault(model, weakref.WeakSet())
+        self._sharing.add(self)
         self.name: str | None = None
         self.task: Task | None = None  # the last one
         self.speed = Speed()
@@ -104,6 +111,12 @@ class Jobs:
         return bool(self.name or self._running_task)
 
     def _acquire(self) -> None:
+        for other in list(self._sharing):
+            if other is not self and other.name and not other.is_own_thread:
+                raise RuntimeError(
+                    f"Another Learner is busy with this model ({other.name}). Wait for it, or "
+                    "stop it in the workbench."
+                )
         task = self._running_task
         is_others = task and task.thread is not threading.current_thread()
         if is_others or not self.lock.acquire(blocking=False):
@@ -132,7 +145,7 @@ class Jobs:
             finally:
                 task.running = False
 
-        if stop_first is not self:
+        if stop_first not in self._sharing:
             self._acquire()
             self.lock.release()
         if stop_first:

@@ -323,6 +323,7 @@ class Learner:
         ]
         # A job may have swapped other weights in, and a fit's steps are counted anyway.
         values = weights if self.job else checksum(model, buffers=True)
+        values = weights if self.job else values
         self._revision = number + ((now, values) != (layout, weights)), now, values
         return int(self._revision[0])
 
@@ -885,8 +886,8 @@ class Learner:
                     f"{path} was not written, because the model is untrained: it guesses. Fit it, "
                     "or load weights. learn.redo() takes back an undo. force=True exports it."
                 )
-            is_spoiled = fit and fit.concern and exists and not force
-            if fit and is_spoiled and is_guessing(self._setup, least=0.25):
+            is_at_stake = fit and fit.concern and exists and not force
+            if fit and is_at_stake and (fit.collapse or is_guessing(self._setup)):
                 raise ValueError(
                     f"{path} is left as it is, unless you pass force=True. {fit.concern}"
                 )

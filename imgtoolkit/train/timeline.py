@@ -126,7 +126,7 @@ class Timeline:
 
     def __init__(self, setup: Setup, store: RunStore, seed_is_chosen: bool = True) -> None:
         self.setup, self.store, self.seed_is_chosen = setup, store, seed_is_chosen
-        self.jobs, self.known = Jobs(), Known(setup)
+        self.jobs, self.known = Jobs(setup.engine.model), Known(setup)
         self.loop: Loop | None = None  # while a fit runs
         self._calls: dict[int, tuple[Rates | None, list[Callback]]] = {}  # by the fit's number
         self._expected: list[tuple[int, str]] = []  # replans that a script has yet to repeat
@@ -277,7 +277,10 @@ class Timeline:
             self._reopen_if_fresh()
             ahead = [store.tree.head] if store.is_behind and store.tree.head else []
             if to is not None and not any(to.start is start for start in store.tree.fits):
-                to = next((own for own, _ in store.record.undone if own.end == to.end), None)
+                to = next(
+                    (own for own in store.record.left + store.record.fits if own.end == to.end),
+                    None,
+                )
                 if to is None:
                     raise ValueError("That is no fit of this run. Pass one of learn.run.undone.")
             if not (points := [to.end] if to else store.redo or ahead):

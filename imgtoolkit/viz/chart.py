@@ -26,7 +26,7 @@ Values = NDArray[np.float64]
 
 @dataclass
 class Series:
-    """A curve. One with no `label` stays out of the legend."""
+    """A curve, in the order of `x`. One with no `label` stays out of the legend."""
 
     label: str
     x: ArrayLike
@@ -34,6 +34,20 @@ class Series:
     color: str
     style: Literal["line", "bold", "dashed", "faint", "marked", "dots"] = "line"
     role: str = ""  # a script finds it by this name
+    name: str = ""  # beside its values under the pointer, if not its label
+    key: str = ""  # what a click near it reports
+    smooths: bool = False  # whether it is noisy, and follows the page's smoothing
+    sound: bool = True  # whether the axis should make room for it
+
+    def points(self, most: int | None = None) -> tuple[Values, Values]:
+        """Those that have a value; of more than `most`, the means of as many groups."""
+        x, y = np.asarray(self.x, float), np.asarray(self.y, float)
+        x, y = x[~np.isnan(y)], y[~np.isnan(y)]
+        if most is None or len(x) <= most:
+            return x, y
+        starts = np.arange(0, len(x), -(-len(x) // most))
+        sizes = np.diff(starts, append=len(x))
+        return np.add.reduceat(x, starts) / sizes, np.add.reduceat(y, starts) / sizes
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,9 @@ class Scale:
         return [tick for tick in found if -1e-9 <= self.share(tick)[0] <= 1 + 1e-9]
 
 # %% ../../nbs/viz/chart.ipynb #3a499a53
+_MOST_POINTS = 300  # of a curve, where the browser does not draw it
+
+
 @dataclass
 class Pane:
     """Curves of one quantity. A `loss` is cut off above its usual range; `data` is for a script."""
@@ -78,8 +95,10 @@ class Pane:
         """The y axis: `limits`, or one that fits the curves."""
         if self.limits:
             return self.limits
-        known = [y[np.isfinite(y)] for y in (np.asarray(s.y, float) for s in self.series)]
-        values = np.concatenate([[], *known])
+        drawn = [(s, y[np.isfinite(y)]) for s in self.series for y in [s.points(_MOST_POINTS)[1]]]
+        drawn = [(series, y) for series, y in drawn if y.size]
+        drawn = [(series, y) for series, y in drawn if series.sound] or drawn
+        values = np.concatenate([[], *(y for _, y in drawn)])
         if self.scale == "log" and (positive := values[values > 0]).size:
             return Scale(
                 max(positive.min(), positive.max() * 1e-7) / 2, positive.max() * 4, log=True
@@ -90,7 +109,11 @@ class Pane:
         if self.scale in ("from zero", "log"):
             return Scale(0, 1.3 * high or 1)
         if self.scale == "loss":
-            high = min(high, loss_ceiling(next(y for y in known if y.size)))
+            tops = [
+                y[y <= 4 * abs(np.median(y))].max() if s.style == "marked" else loss_ceiling(y)
+                for s, y in drawn
+            ]
+            high = min(high, max(tops))
         room = 0.08 * (high - low) or 0.05 * abs(high) or 0.5
         return Scale(low - room, high + room)
 
@@ -100,7 +123,7 @@ _STROKES = {
     "bold": 'stroke-width="2.5"',
     "dashed": 'stroke-width="2" stroke-dasharray="6 4"',
     "faint": 'stroke-width="1.2" opacity=".6"',
-    "marked": 'stroke-width="1.5"',
+    "marked": 'stroke-width="1.5" stroke-dasharray="3 3"',
     "dots": 'stroke-width="0" opacity=".6"',
 }
 _MOST_MARKS = 60
@@ -108,8 +131,7 @@ _MOST_MARKS = 60
 
 def _curve(series: Series, x_scale: Scale, y_scale: Scale) -> tuple[str, str]:
     """The line, in a box of 1000 by 1000, and its marks."""
-    x, y = np.asarray(series.x, float), np.asarray(series.y, float)
-    x, y = x[~np.isnan(y)], y[~np.isnan(y)]
+    x, y = series.points(None if series.style == "dots" else _MOST_POINTS)
     across, down = x_scale.share(x), np.clip(1 - y_scale.share(y), -5, 6)
     points = " ".join(f"{1000 * a:.1f},{1000 * d:.0f}" for a, d in zip(across, down, strict=True))
     line = (
@@ -135,6 +157,14 @@ def _curve(series: Series, x_scale: Scale, y_scale: Scale) -> tuple[str, str]:
             for i in np.flatnonzero((down >= 0) & (down <= 1))
         ]
     return line, "".join(marks)
+
+
+def _for_the_page(series: Series, most: int) -> dict[str, Any]:
+    """The curve as the browser's script takes it."""
+    x, y = (np.clip(own, -1e30, 1e30).astype("<f4").tobytes() for own in series.points(most))
+    values = {"x": base64.b64encode(x).decode(), "y": base64.b64encode(y).decode()}
+    look = {"name": series.name or series.label, "stroke": _STROKES[series.style]}
+    return vars(series) | values | look
 
 
 def _rule(across: float, look: str) -> str:
@@ -165,11 +195,16 @@ class Chart:
     cursor: float | None = None
     band: tuple[float, float] | None = None  # a range to shade in its place
     borders: Sequence[float] = ()
+    picks: bool = False  # whether a click is reported
+    most_points: int = 200_000  # of a curve that the page is given
+
+    @property
+    def _shaded(self) -> tuple[float, float] | None:
+        return self.band if self.cursor is None else (self.x.low, self.cursor)
 
     def _drawing(self, pane: Pane, y: Scale) -> str:
         parts, is_last = [], pane is self.panes[-1]
-        shaded = self.band if self.cursor is None else (self.x.low, self.cursor)
-        if shaded:
+        if shaded := self._shaded:
             left, right = np.clip(self.x.share(shaded), 0, 1)
             place = f'x="{left:.2%}" width="{right - left:.2%}" height="100%"'
             parts.append(f'<rect {place} fill="#888" fill-opacity=".1"/>')
@@ -211,18 +246,22 @@ class Chart:
         return _AXIS if pane is self.panes[-1] else 6
 
     def html(self) -> str:
-        """The chart for a live page. Each pane's `data-pane` has its scales, as JSON."""
-        drawings = []
+        """The chart for a live page. Each pane carries its scales and its curves, as JSON."""
+        drawings, shared = [], {"x": vars(self.x), "xlabel": self.xlabel, "picks": self.picks}
+        shared |= {"shaded": self._shaded, "cursor": self.cursor, "borders": [*self.borders]}
         for pane in self.panes:
-            y = pane.y
-            data = text_html(json.dumps({"x": vars(self.x), "y": vars(y), **pane.data}))
+            y, own = pane.y, {"loss": pane.scale == "loss", "last": pane is self.panes[-1]}
+            data = {**shared, **own, "y": vars(y), "height": pane.height, **pane.data}
+            curves = [_for_the_page(s, self.most_points) for s in pane.series if np.size(s.x)]
+            described = f'data-pane="{text_html(json.dumps(data, default=float))}" '
+            described += f'data-curves="{text_html(json.dumps(curves))}"'
             drawings.append(
                 f'<div style="padding:{_TOP}px {_RIGHT}px {self._below(pane)}px {_LEFT}px">'
-                f'<svg role="group" aria-label="{text_html(pane.label)}" data-pane="{data}" '
+                f'<svg role="group" aria-label="{text_html(pane.label)}" {described} '
                 f'font-size="11" fill="currentColor" style="display:block;overflow:visible;'
                 f'width:100%;height:{pane.height}px">{self._drawing(pane, y)}</svg></div>'
             )
-        return self._with_legends(drawings)
+        return f'<div class="itk-chart">{self._with_legends(drawings)}</div>'
 
     def _repr_html_(self) -> str:
         return self.images()

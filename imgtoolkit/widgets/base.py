@@ -19,12 +19,14 @@ import ipywidgets as w
 from IPython.display import display
 
 from ..core.progress import in_notebook
-from .notices import error_html, note_html
-from .view import Message, View, asset, close_all
+from .controls import in_a_fields_words
+from .notices import error_html, note_html, warning_html
+from .view import Message, View, asset, close_all, parts_of
 
 # %% ../../nbs/widgets/base.ipynb #629da144
 LOCK = threading.RLock()
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _TIME_SHARE = 0.25, 4.0, 0.02
+_IDLE_PAUSE = 3.0  # of the page, whose every question makes the kernel look busy
 
 
 class Poller:
@@ -33,6 +35,8 @@ class Poller:
     def __init__(self) -> None:
         self.panels: weakref.WeakSet[Panel] = weakref.WeakSet()
         self.thread: threading.Thread | None = None
+        self.round: object = None  # the same while all panels are asked in turn
+        self._pause, self._asked_at = _SHORTEST_PAUSE, 0.0
 
     def add(self, panel: "Panel") -> None:
         """Poll `panel` from now on."""
@@ -47,10 +51,30 @@ class Poller:
     def sync(self) -> None:
         """Bring every panel up to date now."""
         with LOCK:
-            for panel in list(self.panels):
-                panel.sync()
+            start, self.round = time.thread_time(), object()
+            try:
+                for panel in list(self.panels):
+                    panel.sync()
+            finally:
+                self.round = None
             for panel in list(self.panels):
                 panel.save()
+            pause = (time.thread_time() - start) / _TIME_SHARE
+            self._pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, pause))
+
+    def answer(self) -> None:
+        """Bring every panel up to date for a page that asks, and send again what a thread drew."""
+        with LOCK:
+            self._asked_at = time.monotonic()
+            self.sync()
+            for panel in list(self.panels):
+                panel.send_again()
+
+    @property
+    def wait(self) -> float:
+        """The seconds until a page should ask again."""
+        is_changing = any(panel.changing for panel in list(self.panels))
+        return self._pause if is_changing else max(_IDLE_PAUSE, self._pause)
 
     def clear(self) -> None:
         """Stop polling. A thread must not be inside torch when Python exits."""
@@ -58,17 +82,14 @@ class Poller:
             self.panels.clear()
 
     def _run(self) -> None:
-        pause = _SHORTEST_PAUSE
         while True:
-            time.sleep(pause)
+            time.sleep(pause := self._pause)
             with LOCK:
                 if not self.panels:
                     self.thread = None
                     return
-                start = time.thread_time()
-                self.sync()
-            pause = (time.thread_time() - start) / _TIME_SHARE
-            pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, pause))
+                if time.monotonic() - self._asked_at > 2 * pause:
+                    self.sync()
 
 
 POLLER = Poller()
@@ -95,8 +116,8 @@ class Panel(w.VBox):
         self.hidden = False  # behind another tab, where it need not measure anything
         self._id, self._copies, self._views = secrets.token_hex(6), list[Any](), 0
         self._drawn: object = object()
-        self._failure, self._saved_at = "", 0.0
-        self._frame = View(self._count_views, ["panel"]).add_class("itk-frame")
+        self._failure, self._saved_at, self._may_be_lost = "", 0.0, False
+        self._frame = View(self._from_the_page, ["panel"]).add_class("itk-frame")
         rules = asset("panel.css") + _HIDE_COPY.format(id=self._id)
         self._style = w.HTML(f"<style>{rules}</style>", layout={"display": "none"})
         self.add_class("itk-panel").add_class(f"itk-live-{self._id}")
@@ -145,6 +166,7 @@ class Panel(w.VBox):
                 if (state := self.state()) != self._drawn or force:
                     with self.drawing():
                         self.redraw()
+                    self._may_be_lost |= threading.current_thread().name.startswith("imgtoolkit")
                     self._drawn = state if state == self.state() else object()
                 if self._failure and self.message.value == self._failure:
                     self.message.value = ""
@@ -154,8 +176,17 @@ class Panel(w.VBox):
                     self.message.value = error_html(error)
                 self._failure = error_html(error)
 
+    def send_again(self) -> None:
+        """Repeat to the page all that the panel shows, if a thread drew it."""
+        parts: list[w.Widget] = [self] * self._may_be_lost
+        self._may_be_lost = False
+        for part in parts:
+            if part.comm is not None:
+                part.send_state([key for key in part.keys if not key.startswith("_")])
+            parts += [own for own in parts_of(part) if not isinstance(own, Panel)]
+
     def acting(
-        self, action: Callable[[Any], object], *, raises: bool = False
+        self, action: Callable[[Any], object], *, raises: bool = False, field: str = ""
     ) -> Callable[[Any], None]:
         """`action` as a control's handler: its error is shown, or raised, and all is redrawn."""
 
@@ -169,16 +200,21 @@ class Panel(w.VBox):
                 except Exception as error:  # from a control, a traceback would go to a hidden log
                     if raises:
                         raise
-                    self.message.value = error_html(error)
+                    is_refusal = field and isinstance(error, ValueError | TypeError)
+                    said = warning_html(in_a_fields_words(error, field))
+                    self.message.value = said if is_refusal else error_html(error)
                 finally:
                     self.sync(force=True)
                     POLLER.sync()
+                    for panel in list(POLLER.panels):  # a job may have begun
+                        panel.ask_again()
 
         return handle
 
     def bind(self, control: w.Widget, action: Callable[[Any], object]) -> None:
         """Call `action` with each value that the user gives `control`."""
-        control.observe(self.acting(lambda change: action(change["new"])), "value")
+        label = getattr(control, "description", "").partition(" (")[0]
+        control.observe(self.acting(lambda change: action(change["new"]), field=label), "value")
 
     def bind_trait(self, name: str, action: Callable[[Any], object]) -> None:
         """Call `action` with each value that a program gives this panel's trait `name`."""
@@ -198,9 +234,17 @@ class Panel(w.VBox):
                 for handle in self._copies:
                     handle.update({"text/html": copy}, raw=True)
 
-    def _count_views(self, message: Message) -> None:
-        """Rest while no page shows this panel, as after its cell was run again."""
-        with LOCK:
+    def ask_again(self) -> None:
+        """Tell the page when to ask for an update."""
+        if self._copies and self.comm is not None:
+            self._frame.tell({"wait": POLLER.wait})
+
+    def _from_the_page(self, message: Message) -> None:
+        if "poll" in message:
+            POLLER.answer()
+            self._frame.tell({"wait": POLLER.wait})
+            return
+        with LOCK:  # rest while no page shows this panel, as after its cell was run again
             self._views += message["shown"]
             if self._views > 0:
                 POLLER.add(self)
@@ -215,7 +259,8 @@ class Panel(w.VBox):
         with LOCK:
             POLLER.add(self)
             self.sync()
-            display(self._repr_mimebundle_() | name, raw=True)
+            view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+            display({"application/vnd.jupyter.widget-view+json": view} | name, raw=True)
             self._frame.html = self._copy()
             handle = display({"text/html": self._frame.html}, raw=True, display_id=True)
             self._copies = [*self._copies[-3:], handle]

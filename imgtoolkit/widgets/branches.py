@@ -7,19 +7,24 @@ __all__ = ['root_of', 'family_of', 'relatives_of', 'make_branch']
 
 # %% ../../nbs/widgets/branches.ipynb #ea3ac14c
 import glob
-import weakref
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
 from ..runs.reading import read_record
 from ..runs.record import RunRecord
 from ..train.learner import Learner
+from .jobs import kept, known_learners
 from .upcoming import share_draft
 
 # %% ../../nbs/widgets/branches.ipynb #d8f3a1fc
 _MOST_SAVED = 6
-_BRANCHES: weakref.WeakKeyDictionary[Learner, list[Learner]] = weakref.WeakKeyDictionary()
-_SAVED: weakref.WeakKeyDictionary[Learner, dict[Path, RunRecord]] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _Family:
+    made: list[Learner] = field(default_factory=list)
+    saved: dict[Path, RunRecord] | None = None
 
 
 def _name(folder: Path) -> str:
@@ -28,24 +33,25 @@ def _name(folder: Path) -> str:
 
 def _saved_branches(root: Learner) -> dict[Path, RunRecord]:
     """The runs of the branches that were there before this Learner was. They are read once."""
-    if root not in _SAVED and (run := root.run_dir):
+    family = kept(root, _Family)
+    if family.saved is None and (run := root.run_dir):
         folders = sorted(run.parent.glob(f"{glob.escape(run.name)}-branch-[0-9]*"))
         found = {
             folder: read_record(folder) for folder in folders[:_MOST_SAVED] if root.run.records
         }
-        _SAVED[root] = {folder: record for folder, record in found.items() if record}
-    return _SAVED.get(root, {})
+        family.saved = {folder: record for folder, record in found.items() if record}
+    return family.saved or {}
 
 
 def root_of(learn: Learner) -> Learner:
     """The Learner that `learn` was first branched from, or itself."""
-    return next((root for root, made in list(_BRANCHES.items()) if learn in made), learn)
+    return next((root for root in known_learners() if learn in kept(root, _Family).made), learn)
 
 
 def family_of(learn: Learner) -> dict[str, Learner]:
     """The first Learner and all its branches, by name."""
     root = root_of(learn)
-    branches = enumerate(_BRANCHES.get(root, []), 1)
+    branches = enumerate(kept(root, _Family).made, 1)
     return {"original": root} | {
         _name(branch.run_dir) if branch.run_dir else f"branch {number}": branch
         for number, branch in branches
@@ -68,5 +74,5 @@ def make_branch(learn: Learner) -> Learner:
         folder = next(name for name in names if not name.exists())
     branch = learn.branch(folder)
     share_draft(learn, branch)
-    _BRANCHES.setdefault(root, []).append(branch)
+    kept(root, _Family).made.append(branch)
     return branch

@@ -7,6 +7,7 @@ __all__ = ['sweep_chart', 'LRFinder', 'lr_finder']
 
 # %% ../../nbs/widgets/finder.ipynb #d67f72a7
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import ipywidgets as w
@@ -15,13 +16,14 @@ import traitlets
 
 from ..core.arguments import check_number
 from ..train.learner import Learner
+from ..train.lr_find.finder import check_sweep
 from ..train.lr_find.sweep import Sweep
 from ..viz.chart import Chart, Pane, Scale, Series
 from ..viz.plots import colour, sweep_limits
 from ..viz.text import number_text
-from .controls import dropdown, number_field, row, show
+from .controls import button, dropdown, in_a_fields_words, number_field, row, show
 from .health import HEALTH_CHOICES, SweepDiagram, watch_box
-from .jobs import Job, LearnerPanel, take_over, worker_of
+from .jobs import Job, LearnerPanel, kept, take_over
 from .notices import heading_html, note_html, warning_html
 from .upcoming import Upcoming, choose_lr, chosen_lr
 from .view import Message, View
@@ -73,9 +75,15 @@ def sweep_chart(sweep: Sweep, chosen: float | None, *, running: bool = False) ->
         Scale(*sweep.limits, log=True),
         "learning rate",
         band=None if running else sweep.range,
+        picks=True,
     )
 
 # %% ../../nbs/widgets/finder.ipynb #74f88fe6
+@dataclass
+class _UnderWay:
+    so_far: Callable[[], Sweep] | None = None
+
+
 class LRFinder(LearnerPanel):
     """See `lr_finder`."""
 
@@ -92,7 +100,10 @@ class LRFinder(LearnerPanel):
         self.trials = w.Checkbox(value=True, description="Check with trial fits", indent=False)
         self.rate = number_field("Learning rate", "The peak rate to train at")
         self.job, self.verdict = Job(self, "lr_find", "Run sweep", self.run), w.HTML()
-        self.view = View(self.acting(self._receive), ["view", "scales", "sweep"])
+        self.view = View(self.acting(self._receive), ["view", "chart", "sweep"])
+        self.apply_button = button(
+            "", self.acting(lambda _: Upcoming(self.shown).change(lr=self.lr))
+        )
         self.watch, self.color_by = watch_box(self), dropdown("Colour by", HEALTH_CHOICES, 120)
         self.bind(self.color_by, lambda _: None)
         self.layers, self.first_break, self._picture = SweepDiagram(), w.HTML(), View()
@@ -110,13 +121,18 @@ class LRFinder(LearnerPanel):
             self.job.start_button,
             self.job.stop_button,
         )
-        results = [self.view, self.verdict, row(self.rate, self.color_by), self.message]
+        results = [
+            self.view,
+            self.verdict,
+            row(self.rate, self.apply_button, self.color_by),
+            self.message,
+        ]
         self.lay_out([settings, self.job.message, *results, self.first_break, self._picture])
 
     @property
     def sweep(self) -> Sweep | None:
         """The Learner's last sweep."""
-        return self.learn.sweep
+        return self.shown.sweep
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -129,30 +145,36 @@ class LRFinder(LearnerPanel):
     def run(self) -> None:
         """Start a sweep in the background, as the button does; `.job.wait()` waits for it."""
         settings = self.settings
+        try:
+            check_sweep(**settings)
+        except (TypeError, ValueError) as error:
+            field = getattr(self, str(error).partition("=")[0])
+            self.message.value = warning_html(in_a_fields_words(error, field.description))
+            return
 
         def sweep(learn: Learner) -> None:
             def note(so_far: Callable[[], Sweep]) -> None:
-                worker_of(learn).sweep_so_far = so_far
+                kept(learn, _UnderWay).so_far = so_far
 
             take_over(learn)
             try:
                 learn.lr_find(**settings, on_update=note)
             finally:
-                worker_of(learn).sweep_so_far = None
+                kept(learn, _UnderWay).so_far = None
 
         self.job.run(sweep)
 
     def _receive(self, message: Message) -> None:
         self._pointed = message.get("pointed")
-        if "lr" in message:
-            self._choose(message["lr"])
+        if "picked" in message:
+            self._choose(float(f"{message['picked']:.2g}"))
 
     def _choose(self, lr: float) -> None:
         check_number("lr", lr, 1e-20)
         choose_lr(self.shown, lr)
 
     def state(self) -> object:
-        so_far = worker_of(self.learn).sweep_so_far
+        so_far = kept(self.shown, _UnderWay).so_far
         under_way = so_far and (len(so_far().frame), len(so_far().trials))
         return (
             self.job.state(),
@@ -160,13 +182,13 @@ class LRFinder(LearnerPanel):
             self.shown.watch,
             under_way,
             chosen_lr(self.shown),
-            bool(Upcoming(self.shown).fit),
+            Upcoming(self.shown).state(),
         )
 
     def redraw(self) -> None:
         self.job.redraw()
         self.lr = self.rate.value = chosen_lr(self.shown)
-        so_far = worker_of(self.learn).sweep_so_far
+        so_far = kept(self.shown, _UnderWay).so_far
         sweep = so_far() if so_far else self.sweep
         self._chart = sweep_chart(sweep, self.lr, running=bool(so_far)) if sweep else None
         chart = self._chart.html() if self._chart else ""
@@ -180,10 +202,14 @@ class LRFinder(LearnerPanel):
             )
         else:
             self.verdict.value = (warning_html if sweep.problem else heading_html)(repr(sweep))
-        if not so_far and (fit := Upcoming(self.shown).fit):
-            self.verdict.value += note_html(
-                f"Fit {fit.number + 1} is unfinished. A rate chosen here is for its rest."
+        plan = Upcoming(self.shown)
+        show(self.apply_button, plan.fit and self.lr and self.lr != plan.shape.lr and not so_far)
+        if plan.fit and not so_far:
+            self.apply_button.description = f"Use as the peak of fit {plan.fit.number + 1}"
+            unfinished = (
+                f"Fit {plan.fit.number + 1} is unfinished. A rate chosen here is for a new fit."
             )
+            self.verdict.value += note_html(unfinished)
         self._draw_layers(sweep, running=bool(so_far))
 
     def _draw_layers(self, sweep: Sweep | None, *, running: bool) -> None:

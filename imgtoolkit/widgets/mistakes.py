@@ -6,9 +6,6 @@
 __all__ = ['MistakesView', 'mistakes']
 
 # %% ../../nbs/widgets/mistakes.ipynb #09acec46
-import weakref
-from typing import NamedTuple
-
 import ipywidgets as w
 import pandas as pd
 import traitlets
@@ -18,7 +15,15 @@ from ..analysis.saliency import explain
 from ..train.learner import Learner
 from ..viz.text import matrix_html, table_html
 from .controls import dropdown, page_buttons, row, show
-from .jobs import Job, LearnerPanel, any_busy, is_busy, is_unloaded, take_over
+from imgtoolkit.widgets.jobs import (
+    Job,
+    LearnerPanel,
+    Measured,
+    any_busy,
+    is_unloaded,
+    kept,
+    take_over,
+)
 from imgtoolkit.widgets.notices import (
     WAITING,
     count_of,
@@ -27,23 +32,17 @@ from imgtoolkit.widgets.notices import (
     note_html,
     warning_html,
 )
-from .status import epoch_text, model_state
 from .view import Message, View
 
 # %% ../../nbs/widgets/mistakes.ipynb #00d2ec7a
-class _Found(NamedTuple):
-    result: Mistakes
-    model: object
-    when: str
-
-
-_FOUND: weakref.WeakKeyDictionary[Learner, _Found] = weakref.WeakKeyDictionary()
+class _Found(Measured[Mistakes]):
+    pass
 
 
 def _find(learn: Learner) -> None:
     predictions = learn.predict()
     result = Mistakes(predictions, root=getattr(learn.data, "root", None), loader=learn.valid)
-    _FOUND[learn] = _Found(result, model_state(learn), epoch_text(learn))
+    kept(learn, _Found).take(learn, result)
 
 # %% ../../nbs/widgets/mistakes.ipynb #20f99b38
 _WEAKEST, _NOTABLE_GAP = 200, 0.05
@@ -125,7 +124,7 @@ class MistakesView(LearnerPanel):
     @property
     def result(self) -> Mistakes | None:
         """All the last predictions."""
-        return (found := _FOUND.get(self.learn)) and found.result
+        return kept(self.learn, _Found).value
 
     @property
     def rows(self) -> pd.DataFrame:
@@ -135,12 +134,7 @@ class MistakesView(LearnerPanel):
     @property
     def is_current(self) -> bool:
         """Whether `result` is that of the model as it is now."""
-        found = _FOUND.get(self.learn)
-        return (
-            found is not None
-            and self.shown.job != "fit"
-            and (is_busy(self.learn) or found.model == model_state(self.learn))
-        )
+        return kept(self.learn, _Found).is_current(self.learn) and self.shown.job != "fit"
 
     def refresh(self) -> None:
         """Predict the validation set with the model as it is now."""
@@ -234,21 +228,19 @@ class MistakesView(LearnerPanel):
         self.pairs.options = [("highest loss of all", ()), *options]
 
     def _note(self) -> str:
-        found, running = _FOUND.get(self.learn), self.job.running
-        if found is None:
-            hint = "" if is_busy(self.shown) else "Press the button to predict the validation set."
+        found, running = kept(self.learn, _Found), self.job.running
+        if found.value is None:
+            hint = "" if self.shown.busy else "Press the button to predict the validation set."
             return note_html("Predicting…" if running else hint)
-        text = (
-            f"The model {found.when}, on {count_of(len(found.result.frame), 'validation image')}."
-        )
-        if (classes := len(found.result.classes)) > _MATRIX_CLASSES:
+        text = f"The model {found.when}, on {count_of(len(found.value.frame), 'validation image')}."
+        if (classes := len(found.value.classes)) > _MATRIX_CLASSES:
             text += f" The {_MATRIX_CLASSES} most confused of {classes:,} classes."
         if running:
             return note_html(f"{text} Predicting again…")
         stale = "" if self.is_current else "The model has changed since. Look at mistakes again."
         if is_unloaded(self.learn):
             stale = "These are not the saved run's weights. Look at mistakes loads those."
-        return note_html(text) + warning_html(stale) + warning_html(found.result.warning)
+        return note_html(text) + warning_html(stale) + warning_html(found.value.warning)
 
     @property
     def saved_html(self) -> str:
@@ -272,6 +264,6 @@ def mistakes(learn: Learner) -> MistakesView:
         >>> view = itk.mistakes(learn)
         >>> worst = view.rows.head()
     """
-    if isinstance(learn, Learner) and not is_busy(learn):
+    if isinstance(learn, Learner) and not learn.busy:
         _find(learn)
     return MistakesView(learn)

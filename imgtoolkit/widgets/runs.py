@@ -83,14 +83,12 @@ def _overlay(table: RunTable, runs: list[Run]) -> Chart:
     )
     rates = Pane(
         "Learning rate",
-        [track.by_step("lr", average=False) for track in tracks],
+        [track.by_step("lr", noisy=False) for track in tracks],
         80,
         "from zero",
     )
     end = max((track.steps["epoch"].max() for track in tracks if len(track.steps)), default=1)
-    return Chart(
-        [*result_panes(tracks, metrics[:2], points=50), rates], Scale(0, float(end)), "epoch"
-    )
+    return Chart([*result_panes(tracks, metrics[:2]), rates], Scale(0, float(end)), "epoch")
 
 
 def _differences(table: RunTable, runs: list[Run]) -> str:

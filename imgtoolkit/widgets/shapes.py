@@ -123,10 +123,13 @@ class Shape:
         if self.kind == "points":
             later = [knot for knot in (self.warm, *self.knots) if done + 0.002 < knot < 0.999]
             return self._of_points(outline_of(schedule, done, [done, *sorted(set(later)), 1]))
-        if done < self.warm or self.kind == "one cycle":
+        is_flat = self.kind == "flat, then cosine" and done <= self.pct_start
+        if done < self.warm or not (is_flat or self.kind in ("constant", "linear")):
             return self.through(outline_of(schedule, done))
-        if self.kind == "flat, then cosine" and done < self.pct_start:
-            return replace(self, warm=0, pct_start=round((self.pct_start - done) / (1 - done), 3))
+        if is_flat:
+            return replace(
+                self, warm=0, pct_start=round((self.pct_start - done) / (1 - done or 1), 3)
+            )
         lr = self.lr if self.kind == "constant" else _short(schedule(done))
         return replace(self, warm=0, pct_start=0, lr=max(lr, 1e-10))
 

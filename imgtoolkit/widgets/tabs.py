@@ -6,17 +6,17 @@
 __all__ = ['DataTab', 'NetworkTab']
 
 # %% ../../nbs/widgets/tabs.ipynb #ff4b03b6
-import weakref
 from collections.abc import Sized
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import ipywidgets as w
 from torch import Tensor
 
+from ..data.image_data import ImageData
 from ..train.learner import Learner
 from ..viz.images import ImageGrid, tensor_pixels
 from .health import watch_box
-from .jobs import LearnerPanel, any_busy, is_unloaded
+from .jobs import LearnerPanel, Measured, any_busy, is_unloaded, kept, revision_of
 from .network import Measurement, NetworkExplorer, measure
 from imgtoolkit.widgets.notices import (
     WAITING,
@@ -26,11 +26,16 @@ from imgtoolkit.widgets.notices import (
     note_html,
     warning_html,
 )
-from .status import epoch_text, model_state
 from .view import View
 
 # %% ../../nbs/widgets/tabs.ipynb #d85afbf4
-_SUMMARIES: weakref.WeakKeyDictionary[Learner, str] = weakref.WeakKeyDictionary()
+@dataclass
+class _Summary:
+    html: str = ""
+    of: tuple[object, ...] = ()
+
+    def is_of(self, learn: Learner) -> bool:
+        return [*map(id, self.of)] == [id(learn.data), id(learn.train), id(learn.valid)]
 
 
 def _loaders_html(learn: Learner) -> str:
@@ -53,36 +58,37 @@ class DataTab(LearnerPanel):
 
     def __init__(self, learn: Learner) -> None:
         super().__init__(learn)
-        self.view = View()
-        self.lay_out([self.message, self.view])
+        self.note, self.view = w.HTML(), View()
+        self.lay_out([self.message, self.note, self.view])
+
+    @property
+    def _has_new_decisions(self) -> bool:
+        data = self.learn.data
+        return isinstance(data, ImageData) and data.corrections.are_pending()
 
     def state(self) -> object:
-        return id(self.learn), self.learn not in _SUMMARIES and any_busy()
+        is_current = kept(self.learn, _Summary).is_of(self.learn)
+        return id(self.learn), is_current or any_busy(), is_current, self._has_new_decisions
 
     def redraw(self) -> None:
-        learn = self.learn
-        if learn not in _SUMMARIES and not any_busy():
+        learn, summary = self.learn, kept(self.learn, _Summary)
+        if not (summary.is_of(learn) or any_busy()):
+            summary.of = learn.data, learn.train, learn.valid
             try:
-                _SUMMARIES[learn] = getattr(
-                    learn.data, "_repr_html_", lambda: _loaders_html(learn)
-                )()
+                summary.html = getattr(learn.data, "_repr_html_", lambda: _loaders_html(learn))()
             except Exception as error:  # the other tabs may still be of use
-                self.view.html = error_html(error)
-                return
-        self.view.html = _SUMMARIES.get(learn, note_html(WAITING))
+                summary.html = error_html(error)
+        self.view.html = summary.html if summary.is_of(learn) else note_html(WAITING)
+        pending = "This data does not have the latest decisions. Apply them on the Review tab."
+        self.note.value = warning_html(pending * self._has_new_decisions)
 
     @property
     def saved_html(self) -> str:
-        return str(self.view.html)
+        return str(self.note.value + self.view.html)
 
 # %% ../../nbs/widgets/tabs.ipynb #d6f55074
-class _Measured(NamedTuple):
-    measurement: Measurement
-    model: object
-    when: str
-
-
-_MEASURED: weakref.WeakKeyDictionary[Learner, _Measured] = weakref.WeakKeyDictionary()
+class _Network(Measured[Measurement]):
+    pass
 
 
 class NetworkTab(LearnerPanel):
@@ -91,36 +97,34 @@ class NetworkTab(LearnerPanel):
     def __init__(self, learn: Learner) -> None:
         super().__init__(learn)
         self.explorer: NetworkExplorer | None = None
-        self.note, self._box, self._showing = w.HTML(), w.VBox(), object()
+        self.note, self._box, self._showing = w.HTML(), w.VBox(), _Network()
         self.watch = watch_box(self)
         self.lay_out([self.note, self.watch, self.message, self._box])
 
     def _measure(self) -> Measurement:
-        learn = self.learn
+        learn, known = self.learn, kept(self.learn, _Network)
         if not any_busy():
-            _MEASURED[learn] = _Measured(
-                measure(learn.model, learn.example(16)), model_state(learn), epoch_text(learn)
-            )
-        elif _MEASURED.get(learn) is self._showing or learn not in _MEASURED:
+            known.take(learn, measure(learn.model, learn.example(16)))
+        if known.value is None or known.value is self._showing.value:
             raise RuntimeError("Measuring would disturb the running job. Stop it, or wait.")
-        self._showing = _MEASURED[learn]
-        return _MEASURED[learn].measurement
+        self._showing = replace(known)
+        return known.value
 
     def _is_current(self) -> bool:
-        known = _MEASURED.get(self.learn)
-        return (
-            known is not None
-            and known is self._showing
-            and self.shown.job != "fit"
-            and (self.learn.busy or known.model == model_state(self.learn))
-        )
+        is_own = self._showing.value is kept(self.learn, _Network).value
+        return is_own and self._showing.is_current(self.learn) and self.shown.job != "fit"
 
     def state(self) -> object:
-        showing = self._is_current(), self.hidden, id(self._showing)
+        showing = (
+            self._is_current(),
+            self.hidden,
+            id(self._showing),
+            revision_of(self.learn) * (not any_busy()),
+        )
         return id(self.learn), any_busy(), self.shown.watch, showing
 
     def redraw(self) -> None:
-        known, idle = _MEASURED.get(self.learn), not any_busy()
+        known, idle = kept(self.learn, _Network).value, not any_busy()
         self.watch.value = self.shown.watch
         try:
             if self.explorer is None and (idle or known):
@@ -130,7 +134,7 @@ class NetworkTab(LearnerPanel):
                 self.explorer
                 and not self._is_current()
                 and not self.hidden
-                and (idle or known not in (None, self._showing))
+                and (idle or (known and known is not self._showing.value))
             ):
                 self.explorer.refresh()
         except Exception as error:  # a model that cannot be drawn can still be trained
@@ -139,7 +143,7 @@ class NetworkTab(LearnerPanel):
         self.note.value = self._note()
 
     def _note(self) -> str:
-        if not isinstance(self._showing, _Measured):
+        if self._showing.value is None:
             return note_html(WAITING)
         stale = "" if self._is_current() else "The model has changed since."
         if self.shown.job == "fit" and self.shown.watch:

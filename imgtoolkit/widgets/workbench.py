@@ -20,6 +20,7 @@ from ..runs.tree import Parts
 from ..train.learner import Learner
 from ..train.setup import forgiving_copies
 from .base import Panel
+from .controls import Tabs
 from .finder import LRFinder
 from .jobs import LearnerPanel, any_busy, known_learners
 from .mistakes import MistakesView
@@ -28,9 +29,9 @@ from .notices import code_html, heading_html, warning_html
 from .review import ReviewView
 from .runs import RunBrowser
 from .schedule import SchedulePlotter
+from .status import run_state
 from .tabs import DataTab, NetworkTab
 from .training import TrainingView
-from .upcoming import run_state
 from .view import View
 
 # %% ../../nbs/widgets/workbench.ipynb #9b4a5c9e
@@ -89,7 +90,7 @@ class Workbench(LearnerPanel):
             LRFinder(learn),
         )
         self.plotter, self.mistakes = (
-            SchedulePlotter(lambda: training.upcoming),
+            SchedulePlotter(lambda: training.upcoming, self._try_pinned),
             MistakesView(learn),
         )
         self.review = ReviewView(learn)
@@ -104,14 +105,16 @@ class Workbench(LearnerPanel):
             "Review": self.review,
             "Runs": self.runs,
         }
-        self.tabs = w.Tab(list(self._views_by_title.values()), titles=list(self._views_by_title))
+        self.tabs = Tabs(self._views_by_title)
         self.note, self.script = w.HTML(), View()
         for view in (self, training):
             view.observe(lambda change: self._turn_to(change["new"]), "learn")
-        self.tabs.observe(self.acting(self._tab_chosen), "selected_index")
-        if learn.run.fits or training.other_fit.other:
-            self.tabs.set_trait("selected_index", self.tabs.children.index(training))
+        if self.shown.job == "lr_find":
+            self.show(self.finder)
+        elif learn.run.fits or training.other_fit.other:
+            self.show(training)
         self._hide_others()
+        self.tabs.observe(self.acting(self._tab_chosen), "selected_index")
         self.lay_out([self.note, self.message, self.tabs, self.script])
 
     @property
@@ -145,15 +148,23 @@ class Workbench(LearnerPanel):
     def open_run(self, run: Run) -> None:
         """Show `run`, whose Learner becomes `.learn`."""
         self.learn = learner_for(run, self.learn)
-        self.tabs.selected_index = self.tabs.children.index(self.training)
+        self.show(self.training)
+
+    def show(self, view: Panel) -> None:
+        """Open the tab of one of the views."""
+        self.tabs.selected_index = self.tabs.pages.index(view)
+
+    def _try_pinned(self) -> None:
+        self.training.try_pinned()
+        self.show(self.training)
 
     def _turn_to(self, learn: Learner) -> None:
-        for view in (self.training, self, *self.tabs.children):
+        for view in (self.training, self, *self.tabs.pages):
             if isinstance(view, LearnerPanel):
                 view.learn = learn
 
     def _hide_others(self) -> None:
-        for index, view in enumerate(self.tabs.children):
+        for index, view in enumerate(self._views_by_title.values()):
             view.hidden = index != self.tabs.selected_index
 
     def _tab_chosen(self, _: object) -> None:

@@ -70,6 +70,7 @@ parts.push((view) => {
       const circle =
         pane.querySelector(`[data-handle="${name}"]`) ??
         add("circle", { "data-handle": name, "aria-label": name, role: "slider", tabindex: 0, r: 7 });
+      circle.style.display = isInside(across(at)) || dragged ? "" : "none";
       circle.setAttribute("cx", `${100 * across(at)}%`);
       circle.setAttribute("cy", `${100 * clamp(down(lr), -0.15, 1)}%`);
       circle.setAttribute("aria-valuenow", lr);
@@ -111,7 +112,7 @@ parts.push((view) => {
   // Drawings that were already on their way would flick the curve back.
   function commit() {
     awaited = `turn-${Math.random()}`;
-    model.send({ shape: data.shape, changed: data.changed, from: data.from, turn: awaited });
+    model.send({ shape: data.shape, changed: data.changed, from: data.start, turn: awaited });
     timer = setTimeout(goOn, 8000);
   }
   model.on("change:html", () => awaited && !dragged && model.get("html").includes(awaited) && goOn());
@@ -122,7 +123,7 @@ parts.push((view) => {
     return [Number(at.toFixed(2)), rounded(Math.max(y, 0), 2)];
   }
 
-  view.afterDrawing.push(() => {
+  view.afterPlotting.push(() => {
     pane = [...el.querySelectorAll("[data-pane]")].find((p) => JSON.parse(p.dataset.pane).shape);
     data = pane && JSON.parse(pane.dataset.pane);
     if (pane) place();
@@ -162,7 +163,7 @@ parts.push((view) => {
     timer = setTimeout(commit, 300);
   });
   el.addEventListener("dblclick", (event) => {
-    if (data?.shape.kind !== "points" || !pane.contains(event.target)) return;
+    if (data?.shape?.kind !== "points" || !pane.contains(event.target)) return;
     const [at, lr] = pointed(event);
     const { knots, lrs } = data.shape;
     const i = knots.findIndex((knot) => knot >= at);

@@ -16,20 +16,43 @@ function updateSavedCopy(model) {
   }
 }
 
-// Keys typed into a control must not reach the notebook's one-letter shortcuts. Those match the
-// focused element itself, so that is what needs the mark.
-function keepKeys({ target, key, ctrlKey, metaKey, shiftKey }) {
-  const forNotebook = ctrlKey || metaKey || (shiftKey && key === "Enter");
-  if (target.closest?.(".itk-panel")) {
-    target.toggleAttribute("data-lm-suppress-shortcuts", !forNotebook);
-  }
+// Keys typed into a control must not reach the notebook's one-letter shortcuts. JupyterLab's match
+// the focused element itself, so that needs a mark. Other front ends take what bubbles up to them.
+const isForNotebook = ({ key, ctrlKey, metaKey, shiftKey }) => ctrlKey || metaKey || (shiftKey && key === "Enter");
+const stopKey = (event) => isForNotebook(event) || event.stopPropagation();
+
+function keepKeys(event) {
+  const panel = event.target.closest?.(".itk-panel");
+  if (!panel) return;
+  event.target.toggleAttribute("data-lm-suppress-shortcuts", !isForNotebook(event));
+  panel.onkeydown = panel.onkeyup = panel.onkeypress = stopKey;
+}
+
+// The page asks for updates, since some front ends drop those that a thread sends. The answer says
+// when to ask again. A kernel that is busy with a cell has only one question waiting.
+function askForUpdates(model, el) {
+  let timer;
+  const ask = () => {
+    const isInner = el.closest(".itk-panel")?.parentElement?.closest(".itk-panel");
+    if (el.isConnected && !isInner && !document.hidden) model.send({ poll: true });
+    else timer = setTimeout(ask, 2000);
+  };
+  const answered = ({ wait }) => {
+    if (!wait) return;
+    clearTimeout(timer);
+    timer = setTimeout(ask, 1000 * wait);
+  };
+  model.on("msg:custom", answered);
+  timer = setTimeout(ask, 300);
+  return () => (clearTimeout(timer), model.off("msg:custom", answered));
 }
 
 function ignoreSecondClick(event) {
   if (event.detail > 1 && event.target.closest?.(".itk-once")) event.stopPropagation();
 }
 
-parts.push(({ model }) => {
+parts.push(({ model, el }) => {
+  const stopAsking = askForUpdates(model, el);
   const listening = new AbortController();
   const options = { capture: true, signal: listening.signal };
   addEventListener("keydown", keepKeys, options);
@@ -44,6 +67,7 @@ parts.push(({ model }) => {
   model.send({ shown: 1 });
   return () => {
     listening.abort();
+    stopAsking();
     model.send({ shown: -1 });
   };
 });

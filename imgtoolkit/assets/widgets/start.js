@@ -18,7 +18,7 @@ function initialize({ model }) {
 }
 
 function render({ model, el }) {
-  const view = { model, el, afterDrawing: [], paused: false };
+  const view = { model, el, afterDrawing: [], afterPlotting: [], paused: false };
   const cleanUps = parts.map((part) => part(view));
   el.classList.add("itk-started");
   return () => cleanUps.forEach((cleanUp) => cleanUp?.());

@@ -1,11 +1,7 @@
-// A click on a sweep chooses the rate under it. If the layers were watched, so that a diagram
-// follows the pointer, its place is reported a few times a second.
+// If a sweep's layers were watched, a diagram follows the pointer, whose place is reported a few
+// times a second.
 parts.push(({ model, el }) => {
   el.classList.add("itk-sweep");
-  el.addEventListener("click", (event) => {
-    const pane = event.target.closest("[data-pane]");
-    if (pane) model.send({ lr: rounded(pointedAt(pane, event).x, 2) });
-  });
   let pointed = null;
   let sent = null;
   const timer = setInterval(() => {

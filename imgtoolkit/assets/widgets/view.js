@@ -1,8 +1,8 @@
 // Shows the model's HTML, and reports a click on anything that has a `data-key`.
 parts.push((view) => {
   const { model, el } = view;
-  const focusable = "[data-key], [data-path], [data-handle]";
-  const nameOf = ({ dataset }) => dataset.key ?? dataset.path ?? dataset.handle;
+  const focusable = "[data-key], [data-path], [data-handle], [data-look]";
+  const nameOf = ({ dataset }) => dataset.key ?? dataset.path ?? dataset.handle ?? dataset.look;
   let latest = 0;
 
   view.draw = async () => {

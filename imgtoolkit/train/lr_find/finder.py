@@ -185,7 +185,7 @@ class Finder:
                 break
         while trials and not self.stopped and (lr := self.so_far().next_trial):
             self._try_rate(lr, max(20, steps // 2))
-        return self.so_far()
+        return replace(self.so_far(), cut_short=not self.diverged and len(self.rows) < steps)
 
 
 def check_sweep(start: float, end: float, steps: int, repeats: int, trials: bool) -> None:

@@ -112,6 +112,7 @@ class Sweep:
     drawn_in: str | None = None  # the cell that has its live plot
     readings: dict[float, LayerReading] = field(default_factory=dict)  # by rate
     findings: list[Finding] = field(default_factory=list)  # of a look at the first step
+    cut_short: bool = False  # whether it was stopped before the rate had risen all the way
 
     @property
     def layers(self) -> pd.DataFrame:
@@ -142,6 +143,9 @@ class Sweep:
         if hopeless := [own for own in self.findings if own.kind in ("ignores_input", "nan")]:
             advice = "No learning rate can mend that: run learn.check()."
             return Reading(None, f"{hopeless[0].message} {advice}")
+        if self.cut_short:
+            reached = f" at {self.frame['lr'].max():.2g}" if len(self.frame) else ""
+            return Reading(None, f"The sweep was stopped{reached}, before its end. Run it again.")
         lrs, losses, smooth = (self.curve[name].to_numpy() for name in ("lr", "loss", "smooth"))
         return _read(np.log10(lrs), losses, smooth, self.diverged)
 
