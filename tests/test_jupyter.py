@@ -28,9 +28,9 @@ class Gate(itk.Callback):
                 break
             time.sleep(0.02)
 
-def learner(*callbacks, drop=0.1, **options):
+def learner(*callbacks, **options):
     torch.manual_seed(0)
-    body = nn.Sequential(nn.Conv2d(3, 8, 5, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(drop))
+    body = nn.Sequential(nn.Conv2d(3, 8, 5, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(0.1))
     model = nn.Sequential(body, nn.Flatten(), nn.Linear(512, 10))
     return itk.Learner(model, data, optimizer="adamw", seed=0, callbacks=callbacks, **options)
 
@@ -254,7 +254,7 @@ def test_sweep_steer_and_copy_the_code(lab):
     lab.press("Train")
     expect(lab.page.locator("[role=alert]:visible")).to_contain_text("far worse than it began")
     expect(lab.page.locator("b:visible", has_text="finished")).to_have_count(0)
-    lab.press("Undo")
+    lab.press("Back to before this fit")
     expect(shown(lab, "fit 2 (undone)")).to_be_visible()
     expect(lab.field("Peak LR")).not_to_have_value("100")
 
@@ -284,8 +284,7 @@ def test_a_fit_outlives_its_variable_its_cell_and_its_kernel(lab):
     lab.press("Resume it")
     expect(shown(lab, "Another Learner")).to_be_hidden()
 
-    # Building a model beside a running fit draws from the generator that its dropout would use.
-    in_folder = f"learn = learner(gate, drop=0, run_dir='runs/a', progress=False)\n{BENCH}"
+    in_folder = f"learn = learner(gate, run_dir='runs/a', progress=False)\n{BENCH}"
     lab.run(
         f"gate.at = 60\n{in_folder}\ndisplay(bench)\nlearn.fit(2, itk.cosine(0.002))", wait=False
     )
@@ -321,7 +320,7 @@ def test_a_fit_outlives_its_variable_its_cell_and_its_kernel(lab):
     lab.press("Train")
     expect(shown(lab, "Fit 2 · finished")).to_be_visible()
     assert lab.value("(len(bench.learn.history.frame), len(learn.history.frame))") == (3, 2)
-    assert lab.value("repeats(bench.code, bench.learn, drop=0, run_dir='again')")
+    assert lab.value("repeats(bench.code, bench.learn, run_dir='again')")
     lab.tab("Runs")
     names = lab.page.locator(".itk-content:visible td:nth-child(2)")
     for order in (["a", "a-branch-1"], ["a-branch-1", "a"]):
@@ -336,6 +335,60 @@ def test_a_fit_outlives_its_variable_its_cell_and_its_kernel(lab):
     lab.press("Open a")
     expect(shown(lab, "Fit 1 · finished")).to_be_visible()
     expect(shown(lab, "branch 1")).to_be_visible()
+
+
+LONG_RUN = """
+batches = [(torch.randn(8, 4), torch.arange(8) % 2)] * 2
+learn = itk.Learner(nn.Linear(4, 2), (batches, batches), progress=False)
+learn.fit(4)
+losses = (torch.rand(100_000) / 5 + torch.logspace(0.3, -2, 100_000)).tolist()
+losses[50_000] = 1.75
+learn.history.step_rows[:] = [((i + 1) / 25_000, 0.1, 0.9, x) for i, x in enumerate(losses)]
+itk.training_view(learn)
+"""
+# The median time that the page takes to draw the chart again for the smoothing slider.
+SLIDE = """slider => [0.9, 0.5, 0.7, 0.99, 0].map((value) => {
+    const start = performance.now();
+    slider.value = value;
+    slider.dispatchEvent(new Event("input", { bubbles: true }));
+    return performance.now() - start;
+}).sort((a, b) => a - b)[2]"""
+
+
+def test_a_chart_of_100_000_steps_is_read_zoomed_and_clicked_in_the_page(lab):
+    def scales():
+        return json.loads(loss.get_attribute("data-pane"))
+
+    lab.run(LONG_RUN)
+    page, loss = lab.page, lab.page.locator('svg[aria-label="Loss"]')
+    assert page.get_by_label("Smoothing").evaluate(SLIDE) < 200
+    for _ in range(3):
+        box, x = loss.bounding_box(), scales()["x"]
+        middle = box["x"] + box["width"] * (2.00004 - x["low"]) / (x["high"] - x["low"])
+        page.mouse.move(middle - 15, box["y"] + 50)
+        page.mouse.down()
+        page.mouse.move(middle + 15, box["y"] + 50, steps=2)
+        page.mouse.up()
+    x = scales()["x"]
+    assert 0 < x["high"] - x["low"] < 0.001 and scales()["y"]["high"] > 1.75
+    page.mouse.move(
+        box["x"] + box["width"] * (2.00004 - x["low"]) / (x["high"] - x["low"]), box["y"] + 9
+    )
+    expect(page.get_by_role("tooltip")).to_contain_text("fit 1, training 1.75 at epoch 2.00004")
+    page.get_by_label("Log loss").check()
+    lab.press("Reset zoom")
+    assert scales()["y"]["log"] and scales()["x"]["high"] == 4
+
+    # VS Code takes any key that reaches the window.
+    page.evaluate("addEventListener('keydown', () => (window.heard = true)); window.heard = false")
+    lab.field("Epochs").press("ArrowLeft")
+    page.get_by_label("Smoothing").press("d")
+    assert not page.evaluate("window.heard")
+    page.mouse.click(box["x"] + box["width"] / 4, box["y"] + 50)
+    lab.press("Back to epoch 1")
+    assert_status(lab, "stopped")
+    lab.press("Redo")
+    assert_status(lab, "finished")
 
 
 def explore(lab):

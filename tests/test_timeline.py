@@ -154,8 +154,9 @@ def test_a_bad_change_is_taken_back_alone_and_can_be_had_again_after_a_restart(t
     later.rewind(2)
     later.resume()
     assert_same_run(later, plain)
-    ((left, history),) = later.run.undone
+    (left,) = later.run.undone
     later.redo(left)
+    history = left[1]
     assert later.history == history == spoiled
 
 
@@ -183,6 +184,15 @@ def test_a_script_with_many_fits_sees_each_ones_weights_again(tmp_path):
             learn.model[4].bias.data += 0.1
 
     assert all(map(same_weights, [*run()], run()))
+
+
+def test_a_load_that_is_added_to_a_script_is_noticed(tmp_path):
+    (first := learner(tmp_path)).fit(2, 0.05, resume=True)
+    first.fit(1, 0.01, resume=True)
+    (learn := learner(tmp_path)).fit(2, 0.05, resume=True)
+    learn.load("best_loss")
+    with pytest.raises(ValueError, match="loaded or edited before this fit"):
+        learn.fit(1, 0.01, resume=True)
 
 
 class Unrepeatable(itk.Callback):
@@ -254,9 +264,23 @@ def test_an_untrained_or_collapsed_model_replaces_no_export(photos, tmp_path):
         itk.Learner(elsewhere, data).export(tmp_path / "other.safetensors")
     learn.optimizer = "adamw"
     learn.fit(10, 30.0)
-    with pytest.raises(ValueError, match=r"left as it is.*collapsed"):
+    with pytest.raises(ValueError, match=r"replace an export.*collapsed"):
         learn.export(file)
+    learn.fit(1, 1e-4)
+    assert learn.run.status == "collapsed"
     learn.undo()
+    learn.undo()
+    learn.model[6] = nn.Linear(8, 3)
+    learn.fit(1, until=0)
+    for spoil, why in [(learn.undo, "untrained"), (learn.model[6].bias.data.log_, "NaN")]:
+        spoil()
+        with pytest.raises(ValueError, match=why):
+            learn.export(file)
+    with pytest.warns(UserWarning, match="edited since the last fit"):
+        learn.rewind(40)
+    learn.data = itk.ImageData.from_folder(photos, size=16, device="cpu", mean=(0, 0, 0))
+    with pytest.raises(ValueError, match="trained with mean="):
+        learn.export(file)
     learn.undo()
     with pytest.raises(ValueError, match=r"untrained.*redo"):
         learn.export(file)

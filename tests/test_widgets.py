@@ -52,6 +52,7 @@ def paused_fit(step, epochs=2, **options):
 
 
 def press(view, control):
+    POLLER.sync()
     assert not control.disabled
     control.click()
     view.job.wait()

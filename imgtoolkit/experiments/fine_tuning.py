@@ -96,7 +96,10 @@ def _try_unfreezing(learn: Learner, epochs: int | None) -> str:
         return "Unfreezing was stopped. learn.resume() goes on, and learn.undo() goes back."
     if not learn.validates:
         return "The whole network was trained."
-    if (after := _score(learn)) > before:
+    after, run = _score(learn), learn.run
+    if after <= before and run.fit and run.tree.stretches[run.fit.end.stretch].redone:
+        return f"Unfreezing gave {after:.1%}, and you chose to keep it."
+    if after > before:
         learn.calibrate()
         return f"Unfreezing raised that to {after:.1%}, and is kept."
     return _back_to_the_head(learn, f"gave {after:.1%}")

@@ -85,8 +85,10 @@ class CollapseWatch:
         gain, first = untrained - best, self.history.step_rows[self.first_step][-1]
         has_learned, sound = gain > 0.25 * abs(untrained), untrained + 0.2 * abs(untrained)
         sound = best + gain / 2 if has_learned else sound
-        if known and level > (sound if has_learned else untrained - 0.25 * abs(untrained)):
-            return known
+        if known:  # this fit may have begun in it, with a loss far above a guess's
+            guess = max(self.history.step_rows[0][-1], self.guess)
+            if level > min(sound if has_learned else math.inf, guess - 0.15 * abs(guess)):
+                return known
         limit = first if is_last else untrained
         if level > limit + abs(limit) + 0.5 and (is_last or steps >= 20):
             return self._rise(level, min(sound, first + abs(first) + 0.5))
@@ -94,14 +96,19 @@ class CollapseWatch:
         # After a leap, the units may be dead and the loss flat, or it may be on its way down.
         leap, room = (
             sorted(losses)[-3:][0] if is_last else fmean(losses),
-            0.1 * abs(untrained) * is_last,
+            0.05 * abs(untrained),
         )
-        if steps >= 20 and level > untrained - room and leap > untrained + abs(untrained) / 2:
+        guess = self.guess if self.guess > 0 else untrained  # first weights may be worse than that
+        if (
+            steps >= 20
+            and level > (guess - room if is_last else untrained)
+            and leap > untrained + abs(untrained) / 2
+        ):
             change = (
                 f"the training loss went from {first:.3g} to {max(losses):.3g}, and is {level:.3g}"
             )
             return self._collapse(f"is no better than a guess: {change}", sound, losses)
-        if has_learned and steps >= 5 and level > untrained - 0.1 * gain:
+        if has_learned and steps >= 5 and level > guess - 0.1 * (guess - best) > best:
             change = f"the training loss went from {best:.3g} to {level:.3g}"
             return self._collapse(f"has lost what it had learned: {change}", sound)
         before = rows[self.first_epoch - 1] if self.same_task < self.first_epoch else {}

@@ -392,6 +392,10 @@ class RunStore:
         if self.is_written and not alone:
             self.write(state=bool(diverged))  # so that its copy of the record says so too
 
+    def note_redone(self) -> None:
+        """Put on record that the user has chosen the head's stretch, after leaving it."""
+        self._stretch.redone = True
+
     def note_collapse(self, collapse: Collapse | None) -> None:
         """Put on record that the running fit has collapsed, or has recovered."""
         self._stretch.collapse = collapse

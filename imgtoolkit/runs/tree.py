@@ -126,6 +126,7 @@ class Stretch:
     diverged: str | None = None
     collapse: Collapse | None = None
     calibrated: bool = False
+    redone: bool = False  # whether the user has returned to it
 
 # %% ../../nbs/runs/tree.ipynb #8831bf66
 @dataclass

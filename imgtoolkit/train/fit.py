@@ -371,6 +371,8 @@ class Loop:
             start.weights_changed = not same_weights
             before |= {name: own for name, own in end.items() if name.startswith("callback ")}
         self._task = start.first_epoch if start.weights_changed else self._task
+        if self._task < start.first_epoch and (last := store.record.fit):
+            self._collapse = last.collapse  # it lasts until a fit recovers
         own = Stretch(
             len(store.tree.fits),
             parent,
@@ -385,6 +387,7 @@ class Loop:
             own,
         )
         store.advance(self.at)
+        store.note_collapse(self._collapse)
         store.save(state, self.at, self.setup.options.keep_fits)
 
     def _restore(self, unlike: Collection[str] = ()) -> None:

@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 from ..analysis.checks.findings import Diagnosis
 from ..analysis.layer_health import HEALTH_LABELS, health_values
 from ..core.arguments import check_choice, check_number, nearest_hint, spells_out
+from ..core.describe import describe
 from imgtoolkit.core.distributed import (
     gather,
     join_process_group,
@@ -55,7 +56,7 @@ from .callbacks.base import Callback, checked_callbacks
 from .callbacks.logger import loggers_for
 from .callbacks.options import checksum
 from .callbacks.progress import LiveProgress, TextProgress, default_progress
-from .checking import check, is_guessing
+from .checking import check, why_not_to_ship
 from .fit import Call
 from .jobs import Speed, Task
 from .lr_find.finder import Finder, SweepProgress, check_sweep
@@ -587,7 +588,7 @@ class Learner:
         """
         self._timeline.rewind(*_place("epoch", epoch))
 
-    def redo(self, fit: FitRecord | None = None) -> None:
+    def redo(self, fit: FitRecord | tuple[FitRecord, History] | None = None) -> None:
         """Take back the last `undo` or `rewind`, also after a restart.
 
         Args:
@@ -598,7 +599,7 @@ class Learner:
             >>> learn.undo()
             >>> learn.redo()
         """
-        self._timeline.redo(fit)
+        self._timeline.redo(fit[0] if isinstance(fit, tuple) else fit)
 
     def branch(self, run_dir: StrPath | None = None) -> Self:
         """An independent Learner in the same state, with copies of the model and the callbacks.
@@ -876,21 +877,15 @@ class Learner:
             warnings.warn(f"{path} is left as it is. {why}", stacklevel=2)
             return file
         self._timeline.known.check_classes(data.classes)
+        fit, origin = self._timeline.store.record.fit, self._timeline.origin_of_weights()
         with self.evaluating():
-            fit, has_learned = (
-                self._timeline.store.record.fit,
-                self.history.step_rows or self._setup.trained,
-            )
-            if not (force or has_learned) and is_guessing(self._setup):
-                raise ValueError(
-                    f"{path} was not written, because the model is untrained: it guesses. Fit it, "
-                    "or load weights. learn.redo() takes back an undo. force=True exports it."
-                )
-            is_at_stake = fit and fit.concern and exists and not force
-            if fit and is_at_stake and (fit.collapse or is_guessing(self._setup)):
-                raise ValueError(
-                    f"{path} is left as it is, unless you pass force=True. {fit.concern}"
-                )
+            why = None if force else why_not_to_ship(self._setup, fit, origin, exists)
+            for name in ("mean", "std") if fit and origin == "fit" and not (force or like) else ():
+                was = fit.settings.get(f"data.{name}") if fit else None
+                if was not in (None, describe("", getattr(data.options, name))[""]):
+                    why = f"the weights were trained with {name}={was}. Pass like=, that ImageData"
+            if why:
+                raise ValueError(f"{path} was not written, because {why}. force=True writes it.")
             model, precision, temperature = self.model, self.precision, self._temperature()
             trained = self._setup.trained
             return on_first_rank(

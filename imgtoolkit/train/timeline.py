@@ -25,6 +25,7 @@ from ..core.params import union
 from ..core.progress import progress_bar
 from ..core.state import load_weights, state_digest
 from ..deploy.weights_file import has_weights, read_export
+from ..engine.leaks import trained_on
 from imgtoolkit.optim.plans import (
     HEAD_PLAN,
     Position,
@@ -132,6 +133,7 @@ class Timeline:
         self._expected: list[tuple[int, str]] = []  # replans that a script has yet to repeat
         self._missing: str | None = None  # why the model lacks the head's weights
         self._rewound_to: Point | None = None
+        self._loaded: str | None = None  # the digest of the weights that `load` gave last
 
     @contextmanager
     def _job(self, name: str, *, from_callback: bool = False) -> Iterator[None]:
@@ -163,6 +165,22 @@ class Timeline:
         if (fit := self.store.record.fit) is None:
             raise ValueError(f"There is no fit to {action}. Call fit first.")
         return fit
+
+    def _has_weights_of(self, point: Point | None) -> bool:
+        state = self.store.state_at(point) if point else None
+        return state is not None and state_digest(state["model"]) == self._weights_digest()
+
+    def origin_of_weights(self) -> str:
+        """Whether the present "fit" left them as they are, they were "loaded", or "other"."""
+        if why_withheld(self.setup.engine.model):
+            return "other"
+        run, model = self.store.record, self.setup.engine.model
+        if run.history.step_rows and (
+            self.loop or self._has_weights_of(self.store.tree.base(run.head))
+        ):
+            return "fit"
+        is_loaded = self._loaded == self._weights_digest() or (not run.head and trained_on(model))
+        return "loaded" if is_loaded else "other"
 
     # Moving
 
@@ -202,10 +220,20 @@ class Timeline:
         self, point: Point, state: State, redo: list[Point], *, adopt: bool, save: bool
     ) -> None:
         """Go to `point` as the user asked, and `save` that unless a script is only passing it."""
+        head = self.store.record.head
+        if save and not (
+            self._missing or self._has_weights_of(head) or self._loaded == self._weights_digest()
+        ):
+            warnings.warn(
+                "The weights were edited since the last fit. That edit is lost.",
+                stacklevel=4,
+            )
         with self.store.claimed() if save else nullcontext():
             self._go_to(point, state, adopt=adopt, redo=redo)
             self._expected = []
             if save:
+                if self.jobs.name == "redo":
+                    self.store.note_redone()
                 self.store.write()
 
     def _reopen_if_fresh(self) -> None:
@@ -337,10 +365,14 @@ class Timeline:
         if source and not point.before and tree.fit_of(point).version > 1:
             if found := self._repeat(source, state, point, callbacks, 0.0)[0]:
                 return found
-            why += "; and training up to them again gives other losses, as it does on a GPU"
+            why += "; and training up to them again gives other losses, as it does on a GPU, or "
+            why += "without the fit's own callbacks and data"
         ends = (own for own in store.kept() if not own.batch and tree.leads_to(own, tree.head))
         kept = sorted({tree.fit_of(own).first_epoch + own.epoch for own in ends})
-        epoch = tree.fit_of(point).first_epoch + point.epoch
+        epoch = (
+            f"{tree.fit_of(point).first_epoch + point.epoch}"
+            + f" and {point.batch} batches" * bool(point.batch)
+        )
         raise ValueError(
             f"The weights of epoch {epoch} were not kept ({why}). learn.rewind can go to the "
             f"epochs {kept}, and learn.resume(until=...) trains on from there."
@@ -512,6 +544,18 @@ class Timeline:
             lines = counted(lines, strict) | {
                 k: x for k, x in lines.items() if k == "initial weights"
             }
+            parent, start = tree.base(tree.before(fit.end)), fit.start
+            was_as_left = (
+                parent and start.version > 1 and not (start.weights_changed or self._missing)
+            )
+            if (
+                was_as_left
+                and parent == tree.base(store.record.head)
+                and not self._has_weights_of(parent)
+            ):
+                lines["initial weights"] = (
+                    "initial weights: they are now loaded or edited before this fit"
+                )
             lines = lines or self._changed_code(fit)
             if heard and not lines and fit.position.finished and settings["listeners"] != "[]":
                 warnings.warn(
@@ -855,7 +899,7 @@ class Timeline:
                     )
                 load_weights_of(setup, state, file)
                 images = trained_digests(split)
-            self._missing = None
+            self._missing, self._loaded = None, self._weights_digest()
             self.known.take_weights(classes, images, split, store)
 
     def _checkpoint(self, file: Path) -> State:

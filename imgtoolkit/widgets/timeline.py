@@ -98,7 +98,8 @@ def fit_color(number: int) -> str:
 def left_paths(run: RunRecord, names: Mapping[Point, str] = {}) -> dict[str, FitRecord]:
     """The ends of the latest paths that were left, by a name for each. Some may have `names`."""
     kept, found = {fit.number for fit in run.fits}, dict[str, FitRecord]()
-    for fit in run.left[-_MOST_UNDONE:]:
+    trained = [fit for fit in run.left if fit.position.place != fit.plan.start or fit.concern]
+    for fit in trained[-_MOST_UNDONE:]:
         how = (
             f"left at epoch {fit.first_epoch + fit.position.epoch}"
             if fit.number in kept

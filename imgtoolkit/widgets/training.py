@@ -12,7 +12,7 @@ from functools import partial
 import ipywidgets as w
 import traitlets
 
-from ..optim.schedules import Curve, Schedule, as_schedule
+from ..optim.schedules import Curve, Schedule, as_schedule, cosine
 from ..runs.tree import FitRecord
 from ..train.learner import Learner
 from ..viz.text import table_html
@@ -193,9 +193,10 @@ class TrainingView(LearnerPanel):
 
         def go_back(learn: Learner) -> None:
             learn.rewind(collapse.epoch)
-            plan = Upcoming(learn)
-            if (peak := plan.future()["lr"].max()) >= collapse.lr:  # or Resume would repeat it
-                plan.change(lr=float(f"{plan.shape.lr * collapse.lr / peak / 10:.2g}"))
+            lr = learn.history.step_rows[-1][1]
+            if learn.planned()["lr"].max() >= collapse.lr:  # Resume would repeat it
+                lr = float(f"{min(lr, collapse.lr / 10):.2g}")
+                Upcoming(learn).use(cosine(lr))
 
         self.job.run(go_back, stop_first=self.shown)
 
