@@ -15,9 +15,9 @@ from .data.adapters.combine import Chain as Chain
 from .data.adapters.combine import Map as Map
 from .data.adapters.combine import synthetic_loader as synthetic_loader
 from .data.adapters.dataset import MultiScaleImageFolder as MultiScaleImageFolder
-from .data.adapters.graph_loader import DALIDataLoader as DALIDataLoader
-from .data.adapters.imagenet import imagenet_train_graph as imagenet_train_graph
-from .data.adapters.imagenet import imagenet_valid_graph as imagenet_valid_graph
+from .data.adapters.dali_graphs import DALIDataLoader as DALIDataLoader
+from .data.adapters.dali_graphs import imagenet_train_graph as imagenet_train_graph
+from .data.adapters.dali_graphs import imagenet_valid_graph as imagenet_valid_graph
 from .data.builtin import imagenette as imagenette
 from .data.builtin import sample_data as sample_data
 from .data.doubts import DataWarning as DataWarning
@@ -67,7 +67,7 @@ from .interop.fastai import fastai_callback as fastai_callback
 from .interop.fastai import fastai_dataloaders as fastai_dataloaders
 from .models.heads import find_head as find_head
 from .models.heads import layerwise_lr_scales as layerwise_lr_scales
-from .models.initialisation import identity_init as identity_init
+from .models.whitening import identity_init as identity_init
 from .models.mish import Mish as Mish
 from .models.mish import MishJit as MishJit
 from .models.pretrained import pretrained_model as pretrained_model
@@ -81,7 +81,7 @@ from .models.xresnet import xresnet18 as xresnet18
 from .models.xresnet import xresnet34 as xresnet34
 from .models.xresnet import xresnet50 as xresnet50
 from .optim.muon import Muon as Muon
-from .optim.one_cycle_policy import OneCyclePolicy as OneCyclePolicy
+from .optim.optimizers import OneCyclePolicy as OneCyclePolicy
 from .optim.plans import Position as Position
 from .optim.ranger import Ranger as Ranger
 from .optim.schedules import Schedule as Schedule

@@ -104,7 +104,7 @@ def test_the_imagenet_graphs_run(gpu, photos):
         for graph in (itk.imagenet_train_graph(photos, 8), itk.imagenet_valid_graph(photos, 8)):
             with pytest.MonkeyPatch.context() as patch:
                 if gpu is not nullcontext:
-                    patch.setattr("imgtoolkit.data.adapters.graph_loader.device_id", lambda _: None)
+                    patch.setattr("imgtoolkit.data.adapters.dali_graphs.device_id", lambda _: None)
                 x, y = map(torch.cat, zip(*itk.DALIDataLoader(graph, 16), strict=True))
             assert x.is_cuda and y.is_cuda and y.bincount().tolist() == [14] * 3
             reddest = (x[:, 0] - x[:, 1:].mean(1)).mean((1, 2)).topk(14).indices

@@ -23,7 +23,7 @@ from torch import nn
 import imgtoolkit as itk
 from imgtoolkit.data.loading.preprocessing import describe_preprocessing, loader_from_description
 from imgtoolkit.deploy.classifier import export_classifier
-from imgtoolkit.deploy.onnx_preprocessing import preprocessing_nodes
+from imgtoolkit.deploy.onnx_file import preprocessing_nodes
 from imgtoolkit.deploy.weights_file import read_export
 
 

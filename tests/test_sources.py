@@ -13,7 +13,7 @@ from helpers import noisy_folder, numbered_folder, save
 
 import imgtoolkit as itk
 from imgtoolkit.core.files import spreadsheet_text
-from imgtoolkit.data.splitting import sides as settling
+from imgtoolkit.data.splitting import draw as settling
 
 
 def same_batches(one, other):

@@ -21,14 +21,13 @@ from ..core.distributed import resolve_device, world
 from ..core.files import StrPath
 from .corrections import Corrections, as_corrected, changes_digest, corrected
 from .doubts import Remarks, warn
-from imgtoolkit.data.images.ranges import (
+from imgtoolkit.data.images.checks import (
     out_of_range,
     settle_value_range,
     values_seen,
     widest_range,
 )
 from .images.store import ImageStore
-from .leaks import Leaks, leaks_between, leaks_in
 from .loading.loader import ImageLoader, Targets
 from .loading.options import PipelineOptions
 from .loading.rendering import choose_backend, to_pixels
@@ -45,7 +44,10 @@ from imgtoolkit.data.parts import (
     scorable,
 )
 from imgtoolkit.data.report import (
+    Leaks,
     count_classes,
+    leaks_between,
+    leaks_in,
     report_classes,
     report_shapes,
 )
@@ -53,7 +55,7 @@ from .settings import DataOptions, DataSettings, read_options, spells_out_option
 from .sources.downloads import list_sample
 from .sources.folders import list_folder, list_source
 from .sources.listing import Listing
-from .sources.split_files import list_split_files
+from .sources.names import list_split_files
 from .sources.tables import Columns, list_dataframe, list_table_file
 from .splitting.draw import draw_split, known_sides, read_manifest
 from ..viz.text import as_text_block, table_html, text_html

@@ -18,20 +18,23 @@ import numpy as np
 
 from .corrections import Decision, corrected
 from .doubts import some
-from .images.checks import CheckedImages, check_images, memory_file
+from imgtoolkit.data.images.checks import (
+    CheckedImages,
+    check_images,
+    memory_file,
+    remembered,
+    widest_range,
+)
 from .images.colors import Colors
 from .images.copies import OR_TURNED, find_copies
-from .images.memory import remembered
 from .images.mirrors import mirror_pairs, named_by_side, sample_by_class
-from .images.ranges import widest_range
 from .images.reading import BadImageError
 from .images.resizing import Array
 from .loading.options import PipelineOptions
 from .masks import without_masks
 from .settings import DataSettings
 from .sources.listing import Listing, sorted_classes
-from .splitting.draw import draw_split
-from .splitting.sides import settle_split
+from .splitting.draw import draw_split, settle_split
 
 # %% ../../nbs/data/parts.ipynb #20b49747
 class Part(NamedTuple):

@@ -27,7 +27,7 @@ from ..data.any_images import Images, as_files
 from ..data.corrections import as_corrected
 from ..data.doubts import warn
 from ..data.image_data import ImageData
-from ..data.images.ranges import values_seen
+from ..data.images.checks import values_seen
 from ..data.images.resizing import QUICK_FILTERS
 from ..data.loading.loader import ImageLoader, Targets
 from ..data.loading.options import PipelineOptions

@@ -12,9 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .initialisation import identity_init
 from .layers import pick_layers
-from .whitening import PatchWhitening
+from .whitening import PatchWhitening, identity_init
 from .winograd import WinogradConv2d
 
 # %% ../../nbs/models/fast_resnet.ipynb #bea6b911

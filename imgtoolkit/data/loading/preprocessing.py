@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from ..doubts import warn
-from ..images.checks import check_images
-from ..images.ranges import out_of_range
+from ..images.checks import check_images, out_of_range
 from ..images.store import ImageStore
 from .loader import ImageLoader, Targets
 from .options import PipelineOptions

@@ -28,13 +28,15 @@ from imgtoolkit.data.sources.columns import (
     group_columns,
     holding,
     is_blank,
+    is_indicator,
     named,
+    read_label_column,
+    read_label_columns,
     read_splits,
     split_columns,
 )
 from .corrections_file import FILE_NAME
 from .folders import existing_folder
-from .labels import is_indicator, read_label_column, read_label_columns
 from .listing import Labels, Listing, role_in, roles_in, words_in
 from .names import FileFinder
 from imgtoolkit.data.sources.spreadsheets import (
