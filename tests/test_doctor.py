@@ -198,9 +198,10 @@ def test_fine_tuning_on_useless_features_fails(monkeypatch):
 
 
 def test_stock_dali_is_timed_and_an_old_one_fails(photos, tmp_path, monkeypatch):
-    assert check_speed("cpu", "stock", str(photos), str(tmp_path), 16, 2, 0).value > 0
+    work = {"scratch": str(tmp_path), "size": 16, "batch_size": 2, "seconds": 0}
+    assert check_speed("cpu", "stock", folder=str(photos), **work).value > 0
     with pytest.raises(ValueError, match="no image in"):
-        check_speed("cpu", "loader", str(tmp_path), str(tmp_path), 16, 2, 0)
+        check_speed("cpu", "loader", folder=str(tmp_path), **work)
     monkeypatch.setattr("nvidia.dali.__version__", "2.1.0")
     with pytest.raises(ImportError, match=r"2\.4 or later"):
         check_dali()

@@ -21,7 +21,9 @@ from sklearn.metrics import accuracy_score, log_loss, recall_score
 from torch import nn
 
 import imgtoolkit as itk
+from imgtoolkit.data.loading.plan import centre_share
 from imgtoolkit.data.loading.preprocessing import describe_preprocessing, loader_from_description
+from imgtoolkit.deploy.card import pipeline_options
 from imgtoolkit.deploy.classifier import export_classifier
 from imgtoolkit.deploy.onnx_file import preprocessing_nodes
 from imgtoolkit.deploy.weights_file import read_export
@@ -266,6 +268,7 @@ def test_other_kinds_of_file_are_told_apart(tmp_path):
         {"size": (24, 40), "resize_mode": "pad", "layout": "HWC", "pad_channels": True},
         {"resize_mode": "squash", "interpolation": "lanczos"},
         {"resize_mode": "squash_crop", "crop_pct": 0.8},
+        {"resize_mode": "squash_crop"},
         {"pad_crop": 2, "interpolation": "nearest", "cache": False},
     ],
 )
@@ -276,7 +279,9 @@ def test_onnx_preprocesses_as_validation_does(options, photos, tmp_path):
     description = describe_preprocessing(data.valid)
     ends = [[onnx.helper.make_tensor_value_info(*end, None)] for end in [("in", 2), ("out", 1)]]
     ends[0][0].CopyFrom(onnx.helper.make_tensor_value_info("in", 2, ["h", "w", 3]))
-    nodes = preprocessing_nodes(data.options, description["shrink_to"], "in", "out")
+    recorded = pipeline_options({"preprocessing": description})
+    assert centre_share(recorded) == centre_share(data.options)
+    nodes = preprocessing_nodes(recorded, description["shrink_to"], "in", "out")
     proto = onnx.helper.make_model(
         onnx.helper.make_graph(nodes, "steps", *ends),
         opset_imports=[onnx.helper.make_opsetid("", 18)],

@@ -6,7 +6,6 @@
 __all__ = ['CACHE_BYTES', 'Rows', 'embed']
 
 # %% ../../nbs/analysis/embeddings.ipynb #e834ad6f
-import re
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -27,6 +26,7 @@ from ..core.params import union
 from ..core.progress import progress_bar
 from ..core.rng import preserve_rng
 from ..core.state import state_digest
+from ..data.images.checks import beyond_cap
 from ..data.loading.loader import ImageLoader
 from ..data.loading.preprocessing import describe_preprocessing
 from ..data.loading.samplers import Indices
@@ -39,34 +39,24 @@ CACHE_BYTES = 2 * 10**9
 Rows = dict[bytes, NDArray[np.float32]]  # by the image's digest
 
 
-class _Cache:
-    def __init__(self, key: str) -> None:
-        self.file = cache_dir() / "embeddings" / f"{key}.safetensors"
-
-    def read(self) -> Rows:
-        with suppress(OSError, SafetensorError, KeyError):  # what is lost is embedded again
-            saved = load_file(self.file)
-            self.file.touch()
-            digests = (row.tobytes() for row in saved["digests"])
-            return dict(zip(digests, saved["features"], strict=False))
-        return {}
-
-    def write(self, rows: Rows) -> None:
-        digests = np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), -1)
-        with suppress(OSError, SafetensorError):
-            self.file.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(self.file) as draft:
-                save_file({"digests": digests, "features": np.stack([*rows.values()])}, draft)
-            _drop_the_oldest(self.file.parent)
+def _read_cache(file: Path) -> Rows:
+    with suppress(OSError, SafetensorError, KeyError):  # what is lost is embedded again
+        saved = load_file(file)
+        file.touch()
+        digests = (row.tobytes() for row in saved["digests"])
+        return dict(zip(digests, saved["features"], strict=False))
+    return {}
 
 
-def _drop_the_oldest(folder: Path) -> None:
-    ours = [f for f in folder.iterdir() if re.fullmatch(r"[0-9a-f]{16}\.safetensors", f.name)]
-    total = 0
-    for place, file in enumerate(sorted(ours, key=lambda file: -file.stat().st_mtime_ns)):
-        total += file.stat().st_size
-        if place and total > CACHE_BYTES:
-            file.unlink()
+def _write_cache(file: Path, rows: Rows) -> None:
+    digests = np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), -1)
+    with suppress(OSError, SafetensorError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(file) as draft:
+            save_file({"digests": digests, "features": np.stack([*rows.values()])}, draft)
+        room = CACHE_BYTES - file.stat().st_size
+        for old in beyond_cap(file, r"[0-9a-f]{16}\.safetensors", room):
+            old.unlink()
 
 # %% ../../nbs/analysis/embeddings.ipynb #61b7bdb3
 def _batches(
@@ -130,8 +120,9 @@ def embed(
     interrupted, what it has so far is kept for the next.
     """
     loader.store.refresh(loader.indices)
-    cache = _Cache(on_first_rank(lambda: _key(engine, loader, folder)))
-    known, digests = on_first_rank(cache.read), loader.store.images.facts["digest"]
+    key = on_first_rank(lambda: _key(engine, loader, folder))
+    cache = cache_dir() / "embeddings" / f"{key}.safetensors"
+    known, digests = on_first_rank(lambda: _read_cache(cache)), loader.store.images.facts["digest"]
     wanted: list[bytes] = digests[loader.indices].tolist()
     known = known if known and _still_hold(known, engine, loader) else {}
     new = {
@@ -151,7 +142,7 @@ def embed(
         found = union(*gather(found))
     finally:
         if found and is_first:
-            cache.write(known | found)
+            _write_cache(cache, known | found)
     known |= found
     width = head_weights(engine.model)[0].shape[1]
     return torch.from_numpy(np.array([known[own] for own in wanted], np.float32).reshape(-1, width))

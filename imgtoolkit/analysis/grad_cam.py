@@ -128,7 +128,7 @@ def _of_batch(model: nn.Module, x: Tensor, size: Size, targets: Tensor | None) -
     weight = next((p for p in model.parameters() if p.is_floating_point()), x)
     with _watched(model, size) as seen:
         outputs = model(x.to(weight, copy=True).requires_grad_().clone())
-        logits = first_output(getattr(outputs, "logits", outputs)).float()
+        logits = first_output(outputs).float()
         if not logits.requires_grad:
             raise ValueError(
                 "No gradient leads from this model's output to the image. Explain the Learner or a "

@@ -8,10 +8,10 @@ __all__ = ['OneImage', 'Images', 'as_files']
 # %% ../../nbs/data/any_images.ipynb #8b2b1aeb
 import io
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 import numpy as np
@@ -26,9 +26,8 @@ from .images.colors import Colors, is_deep_grey, to_srgb
 from .images.reading import BadImageError, inspect_image
 from .sources.walking import find_images
 
-OneImage = (
-    StrPath | Image.Image | bytes | bytearray | memoryview | IO[bytes] | NDArray[Any] | Tensor
-)
+_Bytes = bytes | bytearray | memoryview
+OneImage = StrPath | Image.Image | _Bytes | IO[bytes] | NDArray[Any] | Tensor
 Images = OneImage | Iterable[OneImage]
 
 # %% ../../nbs/data/any_images.ipynb #996b5dd5
@@ -96,9 +95,7 @@ def _each(images: Any) -> Iterator[Any]:
         if not (found := list(find_images(place)) if place.is_dir() else [str(place)]):
             raise ValueError(f"There are no images in or below {images}.")
         yield from found
-    elif isinstance(images, Image.Image | bytes | bytearray | memoryview) or hasattr(
-        images, "read"
-    ):
+    elif isinstance(images, Image.Image | _Bytes) or hasattr(images, "read"):
         yield images
     elif isinstance(images, Iterable) and not isinstance(images, Mapping | DataFrame):
         for image in images:
@@ -130,17 +127,17 @@ def as_files(
     images: Images, colors: Colors, on_bad_file: str = "raise"
 ) -> Iterator[tuple[list[str], dict[str, str]]]:
     """Yields a file for each image, and what to call those files that last only for the block."""
-    files, names, folder = [], {}, None
-    try:
+    files, names, folder = [], {}, ""
+    with ExitStack() as stack:
         for place, image in enumerate(_each(images)):
             if isinstance(image, str):
                 files.append(image)
                 continue
-            folder = folder or tempfile.TemporaryDirectory(prefix="imgtoolkit-")
+            folder = folder or stack.enter_context(TemporaryDirectory(prefix="imgtoolkit-"))
             own = getattr(image, "filename", None) or getattr(image, "name", None)
             name = os.fspath(own) if isinstance(own, str | os.PathLike) else f"image {place}"
             try:
-                _write(image, file := Path(folder.name, str(place)), name, colors)
+                _write(image, file := Path(folder, str(place)), name, colors)
             except BadImageError as error:
                 if on_bad_file == "raise":
                     raise
@@ -149,6 +146,3 @@ def as_files(
                 files.append(str(file))
                 names[str(file)] = name
         yield files, names
-    finally:
-        if folder:
-            folder.cleanup()

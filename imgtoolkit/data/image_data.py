@@ -145,14 +145,12 @@ class ImageData:
         decisions = corrections.read(listing.remarks)
         self.corrections = replace(corrections, applied=changes_digest(self.root, decisions))
         self.settings, self._part = settings, open_training(listing, settings, options, decisions)
-        tests = listing.where(
-            [s == "test" for s in listing.splits] if "test" in listing.splits else ()
-        )
+        is_test = [side == "test" for side in listing.splits] if "test" in listing.splits else ()
+        tests = listing.where(is_test)
         self._test_listing = replace(corrected(tests, decisions), remarks=Remarks())
         part, opened = self._part, self._part.listing
         self.options = replace(options, value_range=_value_range(part, options.value_range))
         self.classes = opened.classes or []
-        self._mirrored: list[tuple[str, str]] | None = None
         if options.flip == "auto":
             self.options = replace(self.options, flip=not self.mirror_classes)
             opened.remarks.notes += [
@@ -173,10 +171,8 @@ class ImageData:
 
     def _serve(self, part: Part) -> None:
         """Make all that depends on the split, and announce the doubts that are new."""
-        listing, leaks = (
-            replace(part.listing, remarks=part.listing.remarks.copy()),
-            leaks_in(part, "valid"),
-        )
+        listing = replace(part.listing, remarks=part.listing.remarks.copy())
+        leaks = leaks_in(part, "valid")
         targets = Targets(listing.labels, self.classes, self.multi_label)
         self.train, self.valid = (
             ImageLoader(
@@ -193,19 +189,24 @@ class ImageData:
             )
             for split in ("train", "valid")
         )
-        self._part, self._copies, self.counts = (
-            part,
-            leaks.copies,
-            count_classes(listing, self.classes),
-        )
+        self._part, self._copies = part, leaks.copies
+        self.counts = count_classes(listing, self.classes)
         self._skipped, self._stores = list(listing.skipped), [self._store]
-        self._frame: pd.DataFrame | None = None
         is_explained = any("weights know all" in doubt for doubt in listing.remarks.doubts)
         report_classes(listing, self.counts, self.settings.valid_fraction != 0 and not is_explained)
         doubts = listing.remarks.doubts + leaks.doubts
         _announce([doubt for doubt in doubts if doubt not in self.warnings])
         self.notes = listing.remarks.notes
         self.warnings = doubts + self.notes
+
+    def _twin(self, **arguments: object) -> Self:
+        """A copy to be changed, whose `origin` has these `arguments`."""
+        twin = copy.copy(self)
+        for cached in ("_test", "frame"):
+            vars(twin).pop(cached, None)
+        if self.origin:
+            twin.origin = self.origin | {"arguments": self.origin["arguments"] | arguments}
+        return twin
 
     def with_split(self, manifest: StrPath | pd.DataFrame) -> Self:
         """The data as if it was opened with this `keep_split`; itself, if no image would move.
@@ -236,8 +237,7 @@ class ImageData:
             listing.remarks.doubts.append(
                 "The weights know all these images. Add new ones to validate on."
             )
-        twin = copy.copy(self)
-        vars(twin).pop("_test", None)
+        twin = self._twin()
         twin._serve(part._replace(listing=listing))  # noqa: SLF001
         return twin
 
@@ -246,12 +246,10 @@ class ImageData:
         """Whether the split was drawn with no `keep_split` to hold it."""
         return self._part.is_drawn and self.settings.keep_split is None
 
-    @property
+    @cached_property
     def mirror_classes(self) -> list[tuple[str, str]]:
         """The pairs of classes of which one, mirrored, looks like the other."""
-        if self._mirrored is None:
-            self._mirrored = mirrored_classes(self._part, self.settings.cache_folder, self.options)
-        return self._mirrored
+        return mirrored_classes(self._part, self.settings.cache_folder, self.options)
 
     @classmethod
     @spells_out_options()
@@ -401,11 +399,8 @@ class ImageData:
         """
         method, arguments = read_origin(origin)
         arguments["device"] = device
-        data: Self = (
-            cls(list_sample(), **arguments)
-            if method == "sample_data"
-            else getattr(cls, method)(**arguments)
-        )
+        opener = partial(cls, list_sample()) if method == "sample_data" else getattr(cls, method)
+        data: Self = opener(**arguments)
         if (data.origin or {}).get("corrected") != origin.get("corrected"):
             back = "restore that file" if origin.get("corrected") else "pass corrections=False"
             warn(
@@ -415,14 +410,12 @@ class ImageData:
             )
         return data
 
-    @property
+    @cached_property
     def frame(self) -> pd.DataFrame:
         """The training and validation images: `path`, `label`, `split` and `group`."""
-        if self._frame is None:
-            listing = self._part.listing
-            groups = pd.Series(listing.groups or [""] * len(listing.paths), dtype=object)
-            self._frame = _frame(listing).assign(group=groups)
-        return self._frame
+        listing = self._part.listing
+        groups = pd.Series(listing.groups or [""] * len(listing.paths), dtype=object)
+        return _frame(listing).assign(group=groups)
 
     @property
     def manifest(self) -> pd.DataFrame:
@@ -438,23 +431,16 @@ class ImageData:
 
     def _in_order(self, classes: list[str]) -> Self:
         """A twin whose classes are numbered like this."""
-        twin = copy.copy(self)
-        vars(twin).pop("_test", None)
-        twin.classes, twin.origin = classes, copy.deepcopy(self.origin)
-        if twin.origin:
-            twin.origin["arguments"]["classes"] = classes
+        twin = self._twin(classes=classes)
+        twin.classes = classes
         twin._serve(self._part)  # noqa: SLF001
         return twin
 
     def _normalised_by(self, mean: tuple[float, ...], std: tuple[float, ...]) -> Self:
         """A twin with the same images and split."""
-        twin = copy.copy(self)
-        vars(twin).pop("_test", None)
+        twin = self._twin(mean=[*mean], std=[*std])
         twin.options = options = replace(self.options, mean=mean, std=std)
         twin.train, twin.valid = (replace(own, options=options) for own in (self.train, self.valid))
-        twin.origin = copy.deepcopy(self.origin)
-        if twin.origin:
-            twin.origin["arguments"] |= {"mean": [*mean], "std": [*std]}
         return twin
 
     @property
@@ -515,20 +501,17 @@ class ImageData:
             return self._loader_over(part, "skip", frozenset())
         # These may be the validation images themselves, so they are compared with training alone.
         known = self._part.listing.where(side == "train" for side in self._part.listing.splits)
-        return self._loader_over(
-            part, "skip", self._leaks(self._part.narrowed_to(known), part).paths
-        )
+        leaks = self._leaks(self._part.narrowed_to(known), part)
+        return self._loader_over(part, "skip", leaks.paths)
 
     def _checked(self, listing: Listing, on_bad_file: str, *, may_hold_masks: bool) -> Part:
         seen = values_seen(self._part.images.facts)
         misfits = partial(out_of_range, value_range=self.options.value_range, seen=seen)
         folder, threads = self.settings.cache_folder, self.options.threads
         part = check_listing(listing, folder, threads, on_bad_file, misfits=misfits)
-        return (
-            part.narrowed_to(without_masks(part.listing, part.images, ()))
-            if may_hold_masks
-            else part
-        )
+        if may_hold_masks:
+            part = part.narrowed_to(without_masks(part.listing, part.images, ()))
+        return part
 
     def _leaks(self, known: Part, part: Part) -> Leaks:
         return leaks_between(known, part, self.corrections.source, self.settings, self.options)

@@ -48,17 +48,14 @@ def _may_hold_masks(listing: Listing, images: CheckedImages) -> bool:
     if 0 < images.facts["few_colors"].sum() < len(listing.paths):
         return True
     text = "\n".join([*listing.paths, ""]).replace(f"{listing.root}{os.sep}", "").lower()
-    return any(sign in text for sign in _SIGN.pattern.split("|")) or 0 < text.count(".png\n") < len(
-        listing.paths
-    )
+    has_sign = any(sign in text for sign in _SIGN.pattern.split("|"))
+    return has_sign or 0 < text.count(".png\n") < len(listing.paths)
 
 
 def _masks(listing: Listing, images: CheckedImages) -> dict[int, int]:
     """The row of each mask's photo, by the mask's row."""
-    kinds, twins = (
-        defaultdict[tuple[str, ...], list[int]](list),
-        defaultdict[object, list[int]](list),
-    )
+    kinds = defaultdict[tuple[str, ...], list[int]](list)
+    twins = defaultdict[object, list[int]](list)
     for row, (path, shape) in enumerate(zip(listing.paths, images.shapes.tolist(), strict=True)):
         above, _, file = path.rpartition(os.sep)
         if name := _NAME.fullmatch(file):
@@ -68,10 +65,8 @@ def _masks(listing: Listing, images: CheckedImages) -> dict[int, int]:
     paired = {row for rows in twins.values() if len(rows) > 1 for row in rows}
     marks, has_jpegs = dict[int, bool](), any(kind[2].startswith(".jp") for kind in kinds)
     for (folder, word, extension), every in kinds.items():
-        rows, is_marked = (
-            [row for row in every if row in paired],
-            bool(word or _SIGN.search(folder)),
-        )
+        rows = [row for row in every if row in paired]
+        is_marked = bool(word or _SIGN.search(folder))
         if rows and (is_marked or len(rows) > max(1, 0.8 * len(every))):
             looks = images.facts["few_colors"][rows].tolist()
             if not all(looks) and (is_marked or (has_jpegs and not extension.startswith(".jp"))):
@@ -105,9 +100,8 @@ def _refuse_mask_folders(listing: Listing, masks: Sequence[str], classes: Sequen
         if sum(name.casefold()[:4] in other.casefold() for other in classes) > 1:
             names.remove(name)
     held = Counter(path.rpartition(os.sep)[0] for path in masks)
-    if names := names | {
-        Path(folder).name for folder, n in held.items() if n > 0.8 * sizes[folder]
-    }:
+    names |= {Path(folder).name for folder, n in held.items() if n > 0.8 * sizes[folder]}
+    if names:
         raise ValueError(
             f"The files in {some(sorted(names))} look like segmentation masks. Pass "
             f"exclude={sorted(names)} to leave them out, or classes= with all classes if not."

@@ -106,9 +106,8 @@ def respelled(listing: Listing, classes: Sequence[str]) -> Listing:
     }
     whole = {n: re.sub(r"^(-?\d+)\.0+$", r"\1", n) for n in uses if n not in classes}
     new |= {n: number for n, number in whole.items() if number in classes}  # classes=[1.0] says "1"
-    if listing.classes or not (
-        changes := [f"{a} as {b}" for a, b in sorted(new.items()) if a != b]
-    ):
+    changes = [f"{old} as {spelt}" for old, spelt in sorted(new.items()) if old != spelt]
+    if listing.classes or not changes:
         return listing
     spelt = {own: tuple(dict.fromkeys(new.get(name, name) for name in own)) for own in counts}
     remarks = listing.remarks.copy()

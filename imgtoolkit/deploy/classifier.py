@@ -30,15 +30,14 @@ from ..data.image_data import ImageData
 from ..data.images.checks import values_seen
 from ..data.images.resizing import QUICK_FILTERS
 from ..data.loading.loader import ImageLoader, Targets
-from ..data.loading.options import PipelineOptions
 from ..data.loading.preprocessing import describe_preprocessing, loader_from_description
 from ..data.masks import without_masks
 from ..data.parts import respelled
 from ..data.sources.folders import list_source
 from imgtoolkit.deploy.card import (
     CLASSIFIER_VERSION,
-    data_options,
     packed_digests,
+    pipeline_options,
     probe_images,
     probe_logits,
     unpacked_digests,
@@ -48,9 +47,7 @@ from .weights_file import has_weights, read_export, weights_file
 from ..engine.engine import Engine
 from ..engine.evaluation import Predictor
 from ..engine.labels import renumbered
-from ..engine.leaks import WITHOUT_LEAKS
 from ..engine.losses import ClassificationLoss
-from ..engine.metrics import default_metrics
 from ..engine.predictions import Predictions
 
 # %% ../../nbs/deploy/classifier.ipynb #ec48cc89
@@ -150,7 +147,7 @@ class Classifier:
         self.classes: list[str] = card["classes"]
         self.multi_label: bool = card["multi_label"]
         self.temperature: float = card.get("temperature", 1.0)
-        self.options = PipelineOptions(**data_options(card))
+        self.options = pipeline_options(card)
         self.preprocessing: dict[str, Any] = dict(card["preprocessing"])
         self.size: tuple[int, int] = tuple(self.preprocessing["size"])
         shrinks, filter_ = self.preprocessing["shrink_to"], self.options.interpolation
@@ -227,9 +224,8 @@ class Classifier:
                 apply, and unreadable files are skipped with a warning.
             batch_size: How many images the model takes at once.
         """
-        listing = as_corrected(
-            respelled(list_source(folder, self.classes), self.classes), self.classes
-        )
+        listing = respelled(list_source(folder, self.classes), self.classes)
+        listing = as_corrected(listing, self.classes)
         labels = dict(zip(listing.paths, listing.labels, strict=True))
         if not (names := sorted({name for own in labels.values() for name in own})):
             raise ValueError(
@@ -237,36 +233,22 @@ class Classifier:
                 "Sort them into a folder for each class, or call predict."
             )
         renumbered(torch.arange(len(names)), names, self.classes)  # fails on an unknown class
-        for doubt in [
-            *listing.remarks.doubts,
-            *(f"Skipped {p}: {why}." for p, why in listing.skipped),
-        ]:
+        skipped = [f"Skipped {path}: {reason}." for path, reason in listing.skipped]
+        for doubt in listing.remarks.doubts + skipped:
             warn(doubt)
         with self._loader(listing.paths, batch_size, "skip") as (loader, _):
             images, readable = loader.store.images, {*loader.paths}
-            photos = {
-                *without_masks(
-                    listing.where(p in readable for p in listing.paths), images, ()
-                ).paths
-            }
-            loader = replace(
-                loader, indices=np.flatnonzero([path in photos for path in images.paths])
-            )
-            found = replace(self._predictor.predict_alone(loader), temperature=self.temperature)
+            listing = listing.where(path in readable for path in listing.paths)
+            photos = set(without_masks(listing, images, ()).paths)
+            rows = np.flatnonzero([path in photos for path in images.paths])
+            found = self._predictor.predict_alone(replace(loader, indices=rows))
         if not found.paths:
             raise ValueError(f"No image in {folder} can be used.")
         known = Targets([labels[path] for path in found.paths], self.classes, self.multi_label)
-        logits, targets = found.logits / self.temperature, known(np.arange(len(found)))
-        scores, metrics = (
-            {"loss": float(ClassificationLoss(0.0)(logits, targets))},
-            default_metrics(logits, targets),
-        )
-        scores |= {name: float(metric(logits, targets)) for name, metric in metrics.items()}
-        if (rows := found.honest_rows) is not None:
-            scores |= {
-                n + WITHOUT_LEAKS: float(m(logits[rows], targets[rows])) for n, m in metrics.items()
-            }
-        return Evaluation(**vars(replace(found, targets=targets)), scores=scores)
+        found = replace(found, targets=known(np.arange(len(found))), temperature=self.temperature)
+        calibrated = replace(found, logits=found.logits / self.temperature)
+        scores = self._predictor.scores(calibrated, ClassificationLoss(0.0), None)
+        return Evaluation(**vars(found), scores=scores)
 
     def __repr__(self) -> str:
         return f"<Classifier: {type(self.model).__name__}, {len(self.classes)} classes>"

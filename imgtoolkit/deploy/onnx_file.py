@@ -23,12 +23,13 @@ from torch import Tensor, nn
 from ..core.rng import preserve_rng
 from ..core.state import drop_hub_kernels
 from ..data.loading.options import PipelineOptions
+from ..data.loading.plan import centre_share
 from ..data.loading.samplers import as_height_width
 from imgtoolkit.deploy.card import (
     CARD_KEY,
     Card,
     checksum,
-    data_options,
+    pipeline_options,
     probe_images,
     read_card,
     same_logits,
@@ -45,13 +46,11 @@ class Nodes(list[Any]):
     def __getattr__(self, operator: str) -> Callable[..., str]:
         from onnx import helper, numpy_helper
 
+        def constant(value: Any) -> str:
+            return self.Constant(value=numpy_helper.from_array(np.array(value)))
+
         def add(*inputs: Any, output: str = "", **attributes: Any) -> str:
-            names = [
-                x
-                if isinstance(x, str)
-                else self.Constant(value=numpy_helper.from_array(np.array(x)))
-                for x in inputs
-            ]
+            names = [x if isinstance(x, str) else constant(x) for x in inputs]
             name = f"{self.prefix}{len(self)}"
             self.append(helper.make_node(operator, names, [output or name], name, **attributes))
             return output or name
@@ -122,7 +121,7 @@ def _cropped_share(op: Nodes, original: str, size: list[float], options: Pipelin
     if options.resize_shorter:
         scale = op.Min(scale, op.Div(op.ReduceMin(original), float(options.resize_shorter)))
     else:
-        scale = op.Mul(scale, float(options.crop_pct or (0.875 if options.crop_area else 1)))
+        scale = op.Mul(scale, centre_share(options))
     return op.Div(op.Mul(scale, size), original)
 
 
@@ -160,16 +159,15 @@ def preprocessing_nodes(
         if options.resize_mode == "crop":
             image = _centre(op, image, _cropped_share(op, original, size, options))
         elif options.resize_mode == "squash_crop":
-            image = _centre(op, image, float(options.crop_pct or 0.875))
+            image = _centre(op, image, centre_share(options))
         image = _resized(op, image, size, options.interpolation)
     mean, std = (255 * np.array(x, np.float32) for x in (options.mean, options.std))
     values = op.Div(op.Sub(op.Cast(image, to=_FLOAT), mean), std)
     batch = op.Reshape(values, [1, *as_height_width(options.size), 3])
     if options.pad_channels:
         batch = op.Pad(batch, [0, 1], "", [3])
-    op.Transpose(
-        batch, perm=[0, 3, 1, 2] if options.layout == "CHW" else [0, 1, 2, 3], output=target
-    )
+    axes = [0, 3, 1, 2] if options.layout == "CHW" else [0, 1, 2, 3]
+    op.Transpose(batch, perm=axes, output=target)
     return op
 
 # %% ../../nbs/deploy/onnx_file.ipynb #61a7a67a
@@ -185,8 +183,7 @@ class _Logits(nn.Module):
         drop_hub_kernels(self.model)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = self.model(x)
-        return first_output(getattr(outputs, "logits", outputs))
+        return first_output(self.model(x))
 
 
 @contextmanager
@@ -256,7 +253,7 @@ class OnnxNetwork(nn.Module):
 def _add_both_ends(graph: Any, card: Card) -> None:
     from onnx import TensorProto, helper
 
-    options, shrink_to = PipelineOptions(**data_options(card)), card["preprocessing"]["shrink_to"]
+    options, shrink_to = pipeline_options(card), card["preprocessing"]["shrink_to"]
     after = Nodes("postprocess/")
     scores = after.Div(after.Squeeze(_LOGITS, [0]), np.float32(card["temperature"]))
     (after.Sigmoid if card["multi_label"] else after.Softmax)(scores, output="probabilities")

@@ -24,11 +24,11 @@ from ..core.files import StrPath
 from ..core.state import check_shapes, load_weights, preserve_model
 from ..data.doubts import warn
 from ..data.image_data import ImageData
+from ..data.loading.preprocessing import described_options
 from imgtoolkit.deploy.card import (
     CARD_KEY,
     Card,
     checksum,
-    data_options,
     probe_logits,
     read_card,
     rounding,
@@ -104,7 +104,7 @@ class Export:
     @property
     def options(self) -> dict[str, Any]:
         """Its preprocessing, as keywords for `ImageData`."""
-        return data_options(self.card)
+        return described_options(self.card["preprocessing"])
 
     def _built(self) -> nn.Module:
         if self.card["architecture"] is None:

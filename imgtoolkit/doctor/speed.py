@@ -71,11 +71,11 @@ class Workload:
     """What is timed: the images in `folder`, or else some that are written to `scratch`."""
 
     device: torch.device
-    folder: str | None
     scratch: str
     size: int
     batch_size: int
     seconds: float
+    folder: str | None = None
 
     def files(self) -> Sequence[str]:
         """The images, spread evenly over the folder."""
@@ -147,17 +147,9 @@ def _stock_dali(work: Workload) -> Any:
     return DALIGenericIterator(pipeline, ["x", "y"], reader_name="Reader", auto_reset=True)
 
 
-def check_speed(
-    device: str,
-    part: str,
-    folder: str | None,
-    scratch: str,
-    size: int,
-    batch_size: int,
-    seconds: float,
-) -> Result:
+def check_speed(device: str, part: str, **workload: Any) -> Result:
     """The speed of "loader", "stock", "model" or "both". The value is the images per second."""
-    work = Workload(torch.device(device), folder, scratch, size, batch_size, seconds)
+    work = Workload(torch.device(device), **workload)
     if part == "loader":
         rate = work.meter(skip=4).time(loader := work.loader())
         uncached = work.meter(skip=4).time(work.loader(cache=False))
@@ -167,6 +159,7 @@ def check_speed(
             return Result("SKIP", "DALI is not installed")
         rate, about = work.meter(skip=4).time(_stock_dali(work)), ", with no cache"
     elif part == "model":
+        size, batch_size = work.size, work.batch_size
         noise = synthetic_loader(batch_size, (3, size, size), _STEPS, device=device)
         rate, about = work.fit(noise), f", XResNet-18 on {batch_size} of {size} px"
     else:

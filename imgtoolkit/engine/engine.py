@@ -307,11 +307,8 @@ class Engine:
                 raise
             prepared.channels_last = False
             has_unused = self._rehearse(task, example, channels_last=False)
-        with (
-            _channels_last(model)
-            if prepared.channels_last and in_process_group()
-            else nullcontext()
-        ):
+        is_laid_out = prepared.channels_last and in_process_group()
+        with _channels_last(model) if is_laid_out else nullcontext():
             self._wrap(prepared, has_unused or task.loss_may_change)
         return prepared
 

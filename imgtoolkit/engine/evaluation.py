@@ -223,10 +223,12 @@ class Predictor:
         share.logits = share.logits.view(-1, len(self.classes or ()))  # also when there are none
         return self._named(share, labelled=False)
 
-    def _scores(self, share: _Share, loss: Loss, metrics: Metrics) -> dict[str, float]:
-        found, device = self._named(share), self.engine.device
-        logits, targets, labels = share.logits, share.targets, cast(Tensor, found.labels)
-        total = share.loss_sum
+    def scores(
+        self, found: Predictions, loss: Loss, metrics: Metrics, total: float | None = None
+    ) -> dict[str, float]:
+        """The loss and metrics of labelled predictions. `total` is their summed loss, if known."""
+        targets, labels = cast(Tensor, found.targets), cast(Tensor, found.labels)
+        logits, device = found.logits, self.engine.device
         if total is None:
             # Another loss need not be a mean over samples, so it is given them all at once.
             is_mean = isinstance(loss, ClassificationLoss)
@@ -247,10 +249,9 @@ class Predictor:
     ) -> dict[str, Any]:
         """The loss and metrics of outputs that are known already, one for each of its images."""
         targets, leaked = loader.targets(loader.indices), leaked_paths(loader, self.trained)
+        found = self._named(_Share(logits, targets, [*loader.paths], None, leaked))
         with torch.no_grad():
-            return self._scores(
-                _Share(logits, targets, [*loader.paths], None, leaked), loss, metrics
-            )
+            return self.scores(found, loss, metrics)
 
     def evaluate(self, loaders: Sequence[Any], loss: Loss, metrics: Metrics) -> dict[str, Any]:
         """The loss and metrics of all `loaders` as a whole, and of each under "loaders"."""
@@ -259,10 +260,14 @@ class Predictor:
                 "These images have no labels to score against. "
                 "Sort them into a folder for each class, or call predict."
             )
+
+        def scores_of(share: _Share) -> dict[str, float]:
+            return self.scores(self._named(share), loss, metrics, share.loss_sum)
+
         module = loss if isinstance(loss, nn.Module) else nn.Identity()
         with preserve_modes(module), torch.no_grad():
             module.eval()
             shares = [self._collect(loader, loss=loss) for loader in loaders]
-            each = [self._scores(share, loss, metrics) for share in shares]
-            whole = each[0] if len(each) == 1 else self._scores(_joined(shares), loss, metrics)
+            each = [scores_of(share) for share in shares]
+            whole = each[0] if len(each) == 1 else scores_of(_joined(shares))
         return whole | {"loaders": each}

@@ -34,6 +34,7 @@ class Step:
 # %% ../../nbs/engine/step.ipynb #147514dc
 def first_output(outputs: Any) -> Tensor:
     """The class scores among a model's outputs."""
+    outputs = getattr(outputs, "logits", outputs)
     while not isinstance(outputs, Tensor):
         if not isinstance(outputs, Mapping | tuple | list) or not outputs:
             raise TypeError(

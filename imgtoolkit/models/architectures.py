@@ -7,6 +7,7 @@ __all__ = ['MAX_BLOCKS', 'build_model', 'describe_model']
 
 # %% ../../nbs/models/architectures.ipynb #06eaeef0
 import json
+import re
 from collections.abc import Iterator, Sized
 from contextlib import suppress
 from typing import Any, cast
@@ -147,9 +148,7 @@ def _outline(model: nn.Module) -> list[object]:
             len(module._forward_hooks) + len(module._forward_pre_hooks),  # noqa: SLF001
         )
         for path, module in model.named_modules(remove_duplicate=False)
-        if not any(
-            kind in type(module).__name__ for kind in ("Drop", "Identity")
-        )  # idle in eval mode
+        if not re.search("Drop|Identity", type(module).__name__)  # idle in eval mode
     ]
     return [*layers, *((name, tensor.shape) for name, tensor in model.state_dict().items())]
 

@@ -135,11 +135,8 @@ def _load_timm(source: _Source, c_out: int, size: Any, options: dict[str, Any]) 
         raise ValueError(f"timm {timm.__version__} has no model {architecture!r}")
     family = timm.models.model_entrypoint(architecture).__module__.rpartition(".")[2]
     options, config = _ANY_SIZE.get(family, {}) | options, source.config["pretrained_cfg"]
-    if (
-        size
-        and config.get("fixed_input_size")
-        and _height_width(size) != _height_width(config["input_size"])
-    ):
+    is_fixed = size and config.get("fixed_input_size")
+    if is_fixed and _height_width(size) != _height_width(config["input_size"]):
         height, width = _height_width(size)
         options = {"img_size": height if height == width else (height, width)} | options
     if source.repository and not config.get("hf_hub_filename"):

@@ -8,6 +8,7 @@ __all__ = ['xresnet18', 'xresnet34', 'xresnet50', 'xresnet101', 'xresnet152', 'X
 # %% ../../nbs/models/xresnet.ipynb #5193b1bc
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -58,22 +59,13 @@ class XResNet(nn.Sequential):
             raise ValueError(f"{widths=} must give a positive width for each stage of {layers=}.")
         channels = 64 if stem_stride is None else widths[0]
         parts = _stem(c_in, channels, stem_stride, act_cls)
+        make_block = partial(ResBlock, expansion=expansion, sym=sym, act_cls=act_cls)
         for stage, (depth, width) in enumerate(zip(layers, widths, strict=True)):
             blocks = parts[f"stage{stage + 1}"] = nn.Sequential()
             for block in range(depth):
                 stride = 2 if stage > 0 and block == 0 else 1
                 attends = sa and stage == len(layers) - 4 and block == depth - 1
-                blocks.append(
-                    ResBlock(
-                        channels,
-                        width,
-                        expansion=expansion,
-                        stride=stride,
-                        sa=attends,
-                        sym=sym,
-                        act_cls=act_cls,
-                    )
-                )
+                blocks.append(make_block(channels, width, stride=stride, sa=attends))
                 channels = width * expansion
         parts["avgpool"], parts["flatten"] = nn.AdaptiveAvgPool2d(1), nn.Flatten()
         head = parts["fc"] = nn.Linear(channels, c_out)
@@ -140,15 +132,7 @@ def _of_depth(name: str, expansion: int, layers: list[int]) -> Callable[..., XRe
         stem_stride: int | None = None,
     ) -> XResNet:
         return XResNet(
-            expansion,
-            list(layers),
-            c_in,
-            c_out,
-            sa,
-            sym,
-            act_cls,
-            widths=widths,
-            stem_stride=stem_stride,
+            expansion, layers, c_in, c_out, sa, sym, act_cls, widths=widths, stem_stride=stem_stride
         )
 
     blocks = "basic blocks" if expansion == 1 else "bottlenecks"

@@ -96,6 +96,10 @@ def _named_optimizer(name: str, model: nn.Module, groups: list[dict[str, Any]]) 
     return Ranger(groups) if name == "ranger" else AdamW(groups, betas=(0.9, 0.99), fused=fused)
 
 
+def _held_by(optimizer: Optimizer) -> set[nn.Parameter]:
+    return {weight for group in optimizer.param_groups for weight in group["params"]}
+
+
 def make_optimizer(
     choice: OptimizerChoice,
     model: nn.Module,
@@ -113,23 +117,16 @@ def make_optimizer(
             )
         optimizer = choice
     elif callable(choice):
-        grouped = weight_decay is not None or lr_scales
-        params = (
-            parameter_groups(model, weight_decay, lr_scales)
-            if grouped
-            else list(model.parameters())
-        )
+        params: list[Any] = list(model.parameters())
+        if weight_decay is not None or lr_scales:
+            params = parameter_groups(model, weight_decay, lr_scales)
         lr = inspect.signature(choice).parameters.get("lr")
         optimizer = choice(params, lr=1e-3) if lr and lr.default is lr.empty else choice(params)
     else:
         check_choice("optimizer", choice, OPTIMIZER_NAMES)
-        groups = parameter_groups(
-            model, DEFAULT_WEIGHT_DECAY if weight_decay is None else weight_decay, lr_scales
-        )
-        optimizer = _named_optimizer(choice, model, groups)
-    if not {p for group in optimizer.param_groups for p in group["params"]} & set(
-        model.parameters()
-    ):
+        decay = DEFAULT_WEIGHT_DECAY if weight_decay is None else weight_decay
+        optimizer = _named_optimizer(choice, model, parameter_groups(model, decay, lr_scales))
+    if _held_by(optimizer).isdisjoint(model.parameters()):
         raise ValueError(
             "The optimizer holds none of the model's parameters. Build it from this model's."
         )
@@ -143,7 +140,7 @@ def make_optimizer(
 
 def _add_loss_group(optimizer: Optimizer, weights: Sequence[nn.Parameter]) -> None:
     """A loss's parameters are scales and centres: they get the full learning rate, no decay."""
-    held = {p for group in optimizer.param_groups for p in group["params"]}
+    held = _held_by(optimizer)
     if missing := [weight for weight in weights if weight not in held]:
         like = max(optimizer.param_groups, key=lambda group: group["lr_scale"])
         plain = {"weight_decay": 0.0, "decoupled_decay": 0.0, "orthogonal": False}
@@ -206,11 +203,8 @@ class OneCyclePolicy(SGD):
         **sgd_options: Any,
     ) -> None:
         rates, moms = [float(lr) for lr in learnrates], [float(momentum) for momentum in momenta]
-        if (
-            not rates
-            or len(rates) != len(moms)
-            or not all(0 <= value < math.inf for value in rates + moms)
-        ):
+        are_usable = all(0 <= value < math.inf for value in rates + moms)
+        if not (rates and len(rates) == len(moms) and are_usable):
             raise ValueError(
                 f"Got {len(rates)} learnrates and {len(moms)} momenta. Give equally many of each, "
                 "at least one, all finite and not negative."

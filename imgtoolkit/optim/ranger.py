@@ -52,17 +52,8 @@ class Ranger(Optimizer):
         check_adam_settings(lr, betas, eps, weight_decay)
         check_number("k", k, 1, whole=True)
         check_number("alpha", alpha, 0, 1)
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "k": k,
-                "alpha": alpha,
-            },
-        )
+        rates = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, rates | {"k": k, "alpha": alpha})
 
     def restart_lookahead(self) -> None:
         """Forget the slow weights, which would pull the model back after weights are loaded."""

@@ -376,12 +376,9 @@ class TorchSchedule(LRScheduler):
 
     def get_lr(self) -> list[Any]:
         progress = min(1, self.last_epoch / self.total_steps)
+        lr, momentum = self.schedule(progress), self.schedule.momentum(progress)
         for group in self.optimizer.param_groups:
-            set_group(
-                group,
-                self.schedule(progress) * group.get("lr_scale", 1),
-                self.schedule.momentum(progress),
-            )
+            set_group(group, lr * group.get("lr_scale", 1), momentum)
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:

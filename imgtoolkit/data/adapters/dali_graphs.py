@@ -19,9 +19,10 @@ from ...core.arguments import check_choice, check_number
 from ...core.devices import to_device
 from ...core.distributed import resolve_device, world
 from ...core.files import StrPath, atomic_write, cache_dir
-from ..images.checks import CheckedImages, digest, settle_value_range
-from ..images.colors import ValueRange
+from ..images.checks import digest, settle_value_range
+from ..images.colors import Colors
 from ..images.reading import read_image
+from ..images.store import ImageStore
 from ..loading.dali import check_version, decoder_device, device_id, to_torch
 from ..loading.options import PipelineOptions, imagenet_stats
 from ..loading.samplers import EpochCounter
@@ -102,21 +103,14 @@ class DALIDataLoader(EpochCounter):
         check_number("num_threads", num_threads, 1, whole=True)
         seed = 0 if seed is None or seed == -1 else seed
         check_number("seed", seed, 0, whole=True)
-        self.graph, self.batch_size, self.num_threads, self.seed = (
-            graph,
-            batch_size,
-            num_threads,
-            seed,
-        )
+        self.graph, self.batch_size = graph, batch_size
+        self.num_threads, self.seed = num_threads, seed
         self.device = resolve_device(device)
         pipeline, shuffles = self._build(0)
         meta = pipeline.reader_meta("Reader")
         total, shard, shards = meta["epoch_size"], meta["shard_id"], meta["number_of_shards"]
-        samples = (
-            -(-total // shards)
-            if shuffles
-            else total * (shard + 1) // shards - total * shard // shards
-        )
+        exact_share = total * (shard + 1) // shards - total * shard // shards
+        samples = -(-total // shards) if shuffles else exact_share
         self.n_samples: int = samples - samples % batch_size if drop_last else samples
 
     def _build(self, epoch: int) -> tuple[Pipeline, bool]:
@@ -159,10 +153,11 @@ class DALIDataLoader(EpochCounter):
 Graph = Callable[[], tuple[Any, Any]]
 
 # %% ../../../nbs/data/adapters/dali_graphs.ipynb #1c7ddbc2
-def _path_for_dali(images: CheckedImages, row: int, value_range: ValueRange | None) -> str:
-    path, facts = images.paths[row], images.facts[row]
-    if facts["suits_dali"] and not facts["has_profile"] and not (facts["deep"] and value_range):
+def _path_for_dali(store: ImageStore, row: int) -> str:
+    path, facts = store.images.paths[row], store.images.facts[row]
+    if store.for_dali[row]:
         return path
+    value_range = store.colors.value_range
     copy = cache_dir() / "converted-v2" / f"{digest([path, int(facts['stamp']), value_range])}.png"
     if not copy.exists():
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -186,8 +181,9 @@ def _reader_arguments(data_dir: StrPath, split: str) -> dict[str, Any]:
     listing.remarks.announce()
     ids = {name: i for i, name in enumerate(class_names_in(listing))}
     rows = [row for row, side in enumerate(listing.splits) if side in (split, None)]
+    store = ImageStore(images, Colors(value_range))
     return {
-        "files": [_path_for_dali(images, row, value_range) for row in rows],
+        "files": [_path_for_dali(store, row) for row in rows],
         "labels": [ids[listing.labels[row][0]] for row in rows],
         "name": "Reader",
     }
@@ -218,10 +214,8 @@ def imagenet_train_graph(
         >>> train = itk.DALIDataLoader(itk.imagenet_train_graph(itk.sample_data().root, 24), 64)
     """
     check_number("size", size, 1, whole=True)
-    aspect, area = (
-        [float(value) for value in random_aspect_ratio],
-        [float(value) for value in random_area],
-    )
+    aspect = [float(value) for value in random_aspect_ratio]
+    area = [float(value) for value in random_area]
     reader = _reader_arguments(data_dir, "train")
 
     def graph() -> tuple[Any, Any]:

@@ -66,10 +66,8 @@ class MultiScaleImageFolder(Dataset[tuple[Tensor, int]]):
         height, width, index = (
             key if isinstance(key, tuple | list) else (*as_height_width(self.options.size), key)
         )
-        indices, seed = (
-            self._indices[[index]],
-            int(torch.randint(2**62, ())) if self.training else 0,
-        )
+        indices = self._indices[[index]]
+        seed = int(torch.randint(2**62, ())) if self.training else 0
         rng = np.random.default_rng(seed) if self.training else None
         plan = plan_batch(self._renderer.store.shapes[indices], (height, width), self.options, rng)
         x, _, errors = self._renderer.render(indices, plan)

@@ -7,7 +7,6 @@ __all__ = ['shrunken_shapes', 'PixelCache', 'ImageStore']
 
 # %% ../../../nbs/data/images/store.ipynb #f4d82b7a
 import os
-import re
 import shutil
 import threading
 import weakref
@@ -20,6 +19,7 @@ import numpy as np
 
 from imgtoolkit.data.images.checks import (
     CheckedImages,
+    beyond_cap,
     digest,
     one_at_a_time,
     places_in,
@@ -42,20 +42,6 @@ def shrunken_shapes(shapes: Array, side: int) -> Array:
     return np.asarray(np.rint(shapes * scale), np.int64)
 
 
-def _make_room(path: Path, size: int, cap: int) -> None:
-    ours = [
-        file
-        for file in path.parent.iterdir()
-        if re.fullmatch(r"pixels-v[12]-[0-9a-f]{24}\.bin", file.name) and file != path
-    ]
-    used = size
-    for file in sorted(ours, key=lambda file: file.stat().st_mtime, reverse=True):
-        used += file.stat().st_size
-        if used > cap:
-            file.unlink(missing_ok=True)
-            file.with_suffix(".npz").unlink(missing_ok=True)
-
-
 def _reserve(path: Path, keys: Array, sizes: Array, cap: int) -> tuple[Array, int]:
     """Each image's start in the file, and the size that the file must have."""
     index = path.with_suffix(".npz")
@@ -72,7 +58,9 @@ def _reserve(path: Path, keys: Array, sizes: Array, cap: int) -> tuple[Array, in
         added["start"] = added["end"] - sizes[new]
         places, needed = np.concatenate([places, added]), int(sizes[new].sum())
         end += needed
-        _make_room(path, end, cap)
+        for old in beyond_cap(path, r"pixels-v[12]-[0-9a-f]{24}\.bin", cap - end):
+            old.unlink(missing_ok=True)
+            old.with_suffix(".npz").unlink(missing_ok=True)
         if shutil.disk_usage(path.parent).free < needed:
             raise OSError(f"the disk has no room for {needed / 1e9:.2g} GB")
         remember(index, places)

@@ -30,14 +30,7 @@ from ..images.store import ImageStore
 from .options import PipelineOptions
 from .plan import alternating_flips, plan_batch
 from .rendering import Rendered, Renderer, transformed
-from imgtoolkit.data.loading.samplers import (
-    EpochCounter,
-    Indices,
-    as_height_width,
-    cut,
-    training_share,
-    validation_share,
-)
+from .samplers import EpochCounter, Indices, Steps, epoch_steps
 
 T = TypeVar("T")
 
@@ -188,20 +181,17 @@ class ImageLoader(EpochCounter):
             return world()
         return World(self.options.shard_id, self.options.num_shards)
 
-    def _steps(self, entropy: Sequence[int]) -> list[tuple[tuple[int, int], Indices]]:
-        options, n = self.options, len(self.indices)
-        rows = (
-            training_share(n, entropy, *self.shard)
-            if self.training
-            else validation_share(n, *self.shard)
+    def _steps(self, entropy: Sequence[int]) -> Steps:
+        return epoch_steps(
+            len(self.indices),
+            self.options.size,
+            self.batch_size,
+            entropy,
+            self.shard,
+            training=self.training,
+            scales=self.options.multi_scale,
+            drop_last=self.options.drop_last,
         )
-        if self.training and options.multi_scale:
-            return cut(
-                rows, options.multi_scale.steps(len(rows), options.size, self.batch_size, entropy)
-            )
-        whole, rest = divmod(len(rows), self.batch_size)
-        count = whole + bool(rest and not (self.training and options.drop_last))
-        return cut(rows, [(as_height_width(options.size), self.batch_size)] * count)
 
     def __len__(self) -> int:
         return len(self._steps([0]))
@@ -248,11 +238,8 @@ class ImageLoader(EpochCounter):
                 if self.training and epochs and self.options.progressive is not None:
                     size = self.options.size_at(min(1, (epoch + step / len(steps)) / epochs))
                 rng = np.random.default_rng([2, rank, step, *entropy]) if self.training else None
-                shapes, mirrored = (
-                    self.store.shapes[indices],
-                    None if flips is None else flips[rows],
-                )
-                plan = plan_batch(shapes, size, self.options, rng, mirrored)
+                mirrored = None if flips is None else flips[rows]
+                plan = plan_batch(self.store.shapes[indices], size, self.options, rng, mirrored)
                 return renderer.render(indices, plan)
 
             def make(step: int) -> tuple[Batch | None, list[BadImageError]]:

@@ -177,22 +177,16 @@ def _check(options: PipelineOptions) -> None:
         check_number("crop_pct", options.crop_pct, 0.01, 1)
     if options.resize_shorter is not None:
         check_number("resize_shorter", options.resize_shorter, shortest, whole=True)
-    for name, bounds, top in [
-        ("area", options.area or _USUAL_AREA, 1),
-        ("aspect", options.aspect, 100),
-    ]:
-        if not (
-            isinstance(bounds, Sequence) and len(bounds) == 2 and 0 < bounds[0] <= bounds[1] <= top
-        ):
+    area = options.area or _USUAL_AREA
+    for name, bounds, top in [("area", area, 1), ("aspect", options.aspect, 100)]:
+        is_pair = isinstance(bounds, Sequence) and len(bounds) == 2
+        if not (is_pair and 0 < bounds[0] <= bounds[1] <= top):
             raise ValueError(
                 f"{name}={bounds!r} must be (low, high) with 0 < low <= high <= {top}."
             )
     for name, values, low in [("mean", options.mean, 0.0), ("std", options.std, 1e-6)]:
-        if (
-            not hasattr(values, "__len__")
-            or len(values) != 3
-            or not all(low <= v <= 1 for v in values)
-        ):
+        is_triple = hasattr(values, "__len__") and len(values) == 3
+        if not (is_triple and all(low <= value <= 1 for value in values)):
             raise ValueError(
                 f"{name}={values!r} must be three numbers on a 0–1 scale, for R, G and B."
             )

@@ -224,7 +224,7 @@ class Renderer:
             return None
         if not store.for_dali[indices].any():
             return None
-        from imgtoolkit.data.loading.dali import as_bitmap_file
+        from imgtoolkit.data.loading.dali import as_file
 
         own = {i: file for i, file in enumerate(self._read(indices)) if file is not None}
         if not own:
@@ -236,7 +236,7 @@ class Renderer:
             if isinstance(crop, BadImageError):
                 errors.append(crop)
             else:
-                files[i], boxes[i] = as_bitmap_file(crop), (0, 0, *crop.shape[:2])
+                files[i], boxes[i] = as_file(crop), (0, 0, *crop.shape[:2])
         kept = sorted(files)
         try:
             x = dali.render([files[i] for i in kept], plan.select(kept), boxes[kept])

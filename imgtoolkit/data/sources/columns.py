@@ -157,11 +157,8 @@ def read_splits(
     readings = [_read_split(table, i, chosen, tests) for i in columns if i not in flags]
     if any(reading != readings[0] for reading in readings):
         choose_column(table, "valid_column", None, columns)
-    sides = (
-        readings[0]
-        if readings
-        else ["test" if r in tests else None for r in range(len(table.lines))]
-    )
+    only_tests = ("test" if row in tests else None for row in range(len(table.lines)))
+    sides = readings[0] if readings else list(only_tests)
     for i in columns:
         name, yes = table.header[i], next((c for c in set(table.columns[i]) if as_flag(c)), None)
         if yes and column_key(name) not in ("isvalid", "isval", "isvalidation"):

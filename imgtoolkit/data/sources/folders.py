@@ -144,9 +144,8 @@ def find_layout(root: Folder, given: Layout, classes: Collection[str], remarks: 
     else:
         free, train = folders, _training_folders(folders, held_out, remarks)
         nested = [folder for folder in folders if class_names(folder) and not role_of(folder)]
-        if not train and (
-            len(nested) > 1 and (classes or all(_OWNER.match(f.name) for f in nested))
-        ):
+        are_owners = classes or all(_OWNER.match(folder.name) for folder in nested)
+        if not train and len(nested) > 1 and are_owners:
             train = nested  # a folder for each patient or source, with the classes inside
     free = [folder for folder in free if folder not in train]
     if not train:

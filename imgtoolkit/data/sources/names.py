@@ -143,11 +143,8 @@ class FileFinder:
         direct = set(paths) - {None} if lost else set()
         found = {}
         for name in sorted(lost):
-            if (
-                direct
-                and (folder := Path(self._as_written(name)).parent) != self.root
-                and folder.is_dir()
-            ):
+            folder = Path(self._as_written(name)).parent if direct else self.root
+            if folder != self.root and folder.is_dir():
                 continue  # its folder is there, so the file is simply missing
             matches = list(islice((p for p in self._index.matches(name) if p not in direct), 2))
             if len(matches) == 1 or (matches and not direct):

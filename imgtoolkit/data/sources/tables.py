@@ -94,9 +94,8 @@ def _is_a_class(table: Table, flag: int, free: list[int], splits: list[int]) -> 
     others = [i for i in free if i not in splits]
     if len(words_in(table.header[flag])) > 1 or not roles_in(table.header[flag]) or len(others) < 2:
         return False
-    if not all(is_indicator(table.columns[i]) for i in [flag, *others]) or _is_one_hot(
-        table, others
-    ):
+    are_flags = all(is_indicator(table.columns[i]) for i in [flag, *others])
+    if not are_flags or _is_one_hot(table, others):
         return False
     if not _is_one_hot(table, [flag, *others]):
         raise ValueError(
