@@ -50,12 +50,16 @@ def test_damaged_cache_files_are_rebuilt(photos, tmp_path, damage):
     assert torch.equal(pixels(opened(photos, tmp_path)), expected)
 
 
-def test_two_processes_fill_it_at_once_and_one_is_killed(tmp_path):
+def test_two_processes_check_each_file_once_then_fill_it_at_once_and_one_is_killed(tmp_path):
     root = noisy_folder(tmp_path / "data", per_class=60)
     script = """
-import os, sys, imgtoolkit as itk
-data = itk.ImageData.from_folder(sys.argv[1], cache=sys.argv[2], size=12, batch_size=2)
+import os, sys, time, imgtoolkit as itk
+from imgtoolkit.data.images import checks
+real, calls, open_data = checks.inspect_image, [], itk.ImageData.from_folder
+checks.inspect_image = lambda path: calls.append(time.sleep(0.005)) or real(path)
 print(flush=True), input()
+data = open_data(sys.argv[1], cache=sys.argv[2], size=12, batch_size=2)
+print(len(data.frame), len(calls), flush=True), input()
 for step, _ in enumerate(data.train):
     if step == int(sys.argv[3]):
         os.kill(os.getpid(), 9)
@@ -65,10 +69,12 @@ for step, _ in enumerate(data.train):
         subprocess.Popen([sys.executable, "-c", script, root, tmp_path / "shared", step], **pipes)
         for step in ("20", "-1")
     ]
-    for process in processes:
-        process.stdout.readline()
-    for process in processes:
-        os.write(process.stdin.fileno(), b"\n")
+    for _ in ("open", "fill"):  # both start each at the same moment
+        said = [process.stdout.readline().split() for process in processes]
+        for process in processes:
+            os.write(process.stdin.fileno(), b"\n")
+    files = b"%d" % len([*root.glob("*/*")])
+    assert sorted(said) == [[files, b"0"], [files, files]]
     assert [process.wait(120) for process in processes] == [-9, 0]
     shared, own = (pixels(opened(root, tmp_path / name)) for name in ("shared", "own"))
     assert torch.equal(shared, own)
@@ -132,25 +138,3 @@ def test_a_disk_that_fills_costs_only_time(photos, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert all(torch.equal(x, expected) for x in found)
     assert not data.train.store.cache.holds(data.train.indices)
-
-
-def test_ranks_that_open_together_check_each_file_once(photos, tmp_path):
-    script = """
-import sys, time, imgtoolkit as itk
-from imgtoolkit.data.images import checks
-real, calls, open_data = checks.inspect_image, [], itk.ImageData.from_folder
-checks.inspect_image = lambda path: calls.append(time.sleep(0.01)) or real(path)
-print(flush=True), input()
-print(len(open_data(sys.argv[1], cache=sys.argv[2], size=12).frame), len(calls))
-"""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, "-c", script, photos, tmp_path]
-    ranks = [subprocess.Popen(command, **pipes) for _ in range(2)]
-    for rank in ranks:
-        rank.stdout.readline()
-    for rank in ranks:
-        os.write(rank.stdin.fileno(), b"\n")
-    assert sorted(rank.communicate()[0].split() for rank in ranks) == [
-        [b"42", b"0"],
-        [b"42", b"42"],
-    ]
