@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from functools import cached_property
 from importlib.util import resolve_name
 
 import networkx as nx
@@ -100,7 +101,7 @@ def public_calls():
             yield name, thing
     for owner in (itk.ImageData, itk.Learner):
         for name, method in inspect.getmembers(owner, inspect.isroutine):
-            if not name.startswith("_"):
+            if not name.startswith("_") and not isinstance(method, cached_property):
                 yield f"{owner.__name__}.{name}", method
 
 
