@@ -28,13 +28,15 @@ from imgtoolkit.data.sources.columns import (
     group_columns,
     holding,
     is_blank,
+    is_indicator,
     named,
+    read_label_column,
+    read_label_columns,
     read_splits,
     split_columns,
 )
 from .corrections_file import FILE_NAME
 from .folders import existing_folder
-from .labels import is_indicator, read_label_column, read_label_columns
 from .listing import Labels, Listing, role_in, roles_in, words_in
 from .names import FileFinder
 from imgtoolkit.data.sources.spreadsheets import (
@@ -92,9 +94,8 @@ def _is_a_class(table: Table, flag: int, free: list[int], splits: list[int]) -> 
     others = [i for i in free if i not in splits]
     if len(words_in(table.header[flag])) > 1 or not roles_in(table.header[flag]) or len(others) < 2:
         return False
-    if not all(is_indicator(table.columns[i]) for i in [flag, *others]) or _is_one_hot(
-        table, others
-    ):
+    are_flags = all(is_indicator(table.columns[i]) for i in [flag, *others])
+    if not are_flags or _is_one_hot(table, others):
         return False
     if not _is_one_hot(table, [flag, *others]):
         raise ValueError(
