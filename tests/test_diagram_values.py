@@ -37,6 +37,16 @@ def test_every_box_that_stands_for_the_worst_layer_shows_it(form, example):
     assert (diagram.frame.value == 0.97).sum() == 2
 
 
+@pytest.mark.parametrize("form", [lambda m: m, to_network, lambda m: to_network(m).explode()])
+@pytest.mark.parametrize("example", [(3, 32, 32), None])
+def test_the_name_of_a_call_colours_only_that_call(form, example):
+    values = {"layer3.1.relu#1": 0.1, "layer3.1.relu#2": 0.8, "layer3.1.relu#3": 0.9}
+    frame = draw(form(weightless(models.resnet18)), example, color_by=values).frame
+    frame = frame.dropna(subset="value")
+    assert frame["path"].str.replace("/", ".").tolist() == ["layer3.1.relu", "layer3.1.relu_1"]
+    assert frame["value"].tolist() == [0.1, 0.8]
+
+
 def test_recolouring_moves_nothing_and_lays_nothing_out(monkeypatch):
     first = draw(weightless(models.resnet18), (3, 32, 32)).recolor(dead())
     before = first.notebook_html()

@@ -66,6 +66,25 @@ def test_a_function_counts_for_the_layer_that_feeds_it():
     assert learn.layer_values("dead").values == {"up": pytest.approx(0.7)}
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_each_call_of_a_layer_has_its_own_reading(accumulate):
+    torch.manual_seed(0)
+    relu, fc = nn.ReLU(), nn.Linear(8, 8)
+    layers = nn.Flatten(), nn.Linear(432, 8), relu, fc, relu, fc, nn.Linear(8, 3)
+    model, batches = nn.Sequential(*layers), images(accumulate, 64)
+    model[1].bias.data[:2], fc.bias.data[:6], fc.bias.data[6:] = -50, -50, 5
+    x, before = torch.cat([x for x, _ in batches]), copy.deepcopy(model)
+    learn = itk.Learner(model, (batches, None), watch=True, accumulate=accumulate, **QUIET)
+    rows = learn.fit(1).layers.set_index("layer")
+    assert rows.index.tolist() == ["0", "1", "2#1", "3#1", "2#2", "3#2", "6"]
+    assert rows["dead"].dropna().to_dict() == {"2#1": 0.25, "2#2": 0.75}
+    means = [before[:end](x).mean().item() for end in range(1, 8)]
+    assert rows["mean"].tolist() == pytest.approx(means, rel=1e-3, abs=1e-5)
+    assert rows["gradient"]["3#1"] == rows["gradient"]["3#2"] > 0
+    shown = itk.draw(learn, color_by="dead").frame["value"].dropna()
+    assert shown.to_dict() == {2: 0.25, 4: 0.75}
+
+
 class FusedAttention(nn.Sequential):
     """In eval mode and frozen, torch runs the encoder as one kernel, unless it has hooks."""
 

@@ -126,6 +126,18 @@ class Diagram(Drawing):
         reading = self._shading and self._shading.reading(self._behind([path]))
         return reading[0] if reading else None
 
+    def worst_twin(self, path: str) -> Layer:
+        """Of the equal layers that the box at `path` stands for, the one whose value it shows."""
+        name = self.worst(path)
+        holders = set() if name is None else set(self._homes[name])
+        found = (twin for twin in self._twins[path] if not holders.isdisjoint(twin.walk()))
+        return next(found, self.drawn[path])
+
+    def box_of(self, path: str) -> str | None:
+        """The path of the box that stands for the layer at `path`, if there is one."""
+        boxes = (box for box, twins in self._twins.items() if any(x.path == path for x in twins))
+        return path if path in self.drawn else next(boxes, None)
+
     def _behind(self, paths: Collection[str]) -> list[Layer]:
         for path in paths:
             if path not in self._twins:

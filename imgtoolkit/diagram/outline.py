@@ -48,7 +48,8 @@ class Lap:
 class Layer:
     """One call of a module or function. `label` is its path as shown, and `path` is unique.
 
-    `module` is its name in the model's `named_modules()`, and `title` a name that the user gave it.
+    `module` is its name in the model's `named_modules()`, `call` says which call of that module it
+    is, from 1, and `title` is a name that the user gave it.
     `short` and `plain` are its kind as a diagram and as a paper write it, and `lineage` the bare
     names of its classes. Layers with different `mark`s never count as equal.
     """
@@ -76,6 +77,7 @@ class Layer:
     shared: bool = False
     stats: dict[str, float] = field(default_factory=dict)
     module: str | None = None
+    call: int = 1
     title: str = ""
     mark: str = ""
 

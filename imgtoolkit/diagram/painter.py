@@ -83,16 +83,20 @@ class Painter:
         """The title and the remark of the first panel."""
         return self.wording.heading()
 
-    def box(self, layer: Layer, scope: Layer, frames: _Frames) -> Box:
-        """The box of `layer`, as seen from `scope`."""
+    def lines(self, layer: Layer, scope: Layer) -> list[str]:
+        """What is written in the box of `layer`, as seen from `scope`."""
         shared = any(leaf.shared for leaf in layer.leaves)
         lines = [*self.wording.names(layer, scope), *self.cost_lines(layer)]
         frozen = layer.frozen and "now frozen" not in lines
         lines.append(", ".join(["frozen"] * frozen + ["shared"] * shared))
+        return [line for line in lines if line]
+
+    def box(self, layer: Layer, scope: Layer, frames: _Frames) -> Box:
+        """The box of `layer`, as seen from `scope`."""
         self._used.add(key := self.color_key(layer))
         details = (f"{name}: {text}" for name, text in self.details(layer).items())
         return Box(
-            tuple(shorten(line) for line in lines if line),
+            tuple(map(shorten, self.lines(layer, scope))),
             self.palette[key],
             "\n".join([shorten(layer.path, 200), *details]),
             layer.path,

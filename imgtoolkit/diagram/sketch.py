@@ -90,7 +90,7 @@ class Sketch:
         self._unnamed: set[Layer] = set()
         self._uses: dict[Layer, tuple[nn.Parameter, ...]] = {}
         self._absorbed: dict[Layer, list[Layer]] = {}
-        self._traits = cache(traits_of)
+        self._traits, self._calls = cache(traits_of), Counter[int]()
 
     def add_input(self, name: str) -> Origin:
         self.inputs.append(Layer(name, name, "input", "input"))
@@ -112,9 +112,11 @@ class Sketch:
                 last = self._add(parent, folder, kind_of(holder))
                 last.is_folder, last.module = True, self._names.get(id(holder))
             parent = last
-        self.frames.append(_Frame(module, self._add(parent, name, kind_of(module)), parent))
-        self.frames[-1].layer.module = self._names.get(id(module))
-        return self.frames[-1].layer
+        self._calls[id(module)] += 1
+        layer = self._add(parent, name, kind_of(module))
+        layer.module, layer.call = self._names.get(id(module)), self._calls[id(module)]
+        self.frames.append(_Frame(module, layer, parent))
+        return layer
 
     def leave_leaf(
         self, origin: Origin, ran: Sequence[str] = (), untouched: bool = False

@@ -16,6 +16,7 @@ import numpy as np
 
 from ..core.arguments import check_choice, nearest_hint
 from .outline import Layer, Outline
+from ..graph.names import call_name, module_called
 from ..viz.colors import BROKEN_COLOR, SHARE_COLORS, ColorMap, ramp, share_band
 from ..viz.text import number_text
 
@@ -26,6 +27,7 @@ class LayerValues:
 
     Args:
         values: numbers by the name of a module or a parameter, or by a path in the diagram.
+            "relu#2" names only the second call of the module "relu".
         label: what they are, for the legend and the hover text.
         scale: "linear", "log", "percent" for fractions from 0 to 1, or "share" for a cost that
             adds up, such as memory.
@@ -141,6 +143,13 @@ class Homes:
             while name and name not in self._layers:
                 name = name.rpartition(".")[0]
             return [layer for layer in self._layers.get(name, []) if not layer.children]
+        if (module := module_called(name)) != name and module in self._aliases:
+            module, call = self._aliases[module], name.removeprefix(module)
+            return [
+                layer
+                for layer in self[module]
+                if layer.module != module or call_name(module, layer.call) == module + call
+            ]
         if name in self._paths:
             return [self._paths[name]]
         hint = nearest_hint(name, [*self._aliases, *self._layers])

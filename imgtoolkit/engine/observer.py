@@ -8,6 +8,7 @@ __all__ = ['MATRIX_LAYERS', 'float_tensor', 'Moments', 'Units', 'is_layer', 'hoo
 
 # %% ../../nbs/engine/observer.ipynb #d08f4d24
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.distributed import gather
 from .readings import MEASURES, LayerReading, histogram
 from ..graph.copies import unwrap
+from ..graph.names import call_name
 
 # %% ../../nbs/engine/observer.ipynb #143b5553
 _SAMPLED = 1024
@@ -196,19 +198,30 @@ class Observer:
 
     def __init__(self, model: nn.Module) -> None:
         self.modules, self.weights = hookable_modules(model), layer_weights(model)
-        self.outputs: dict[str, Moments] = {}  # in the order of running
-        self.units: dict[tuple[str, int], Units] = {}  # by layer, and which of its calls
+        self.calls: dict[
+            tuple[str, int], Moments
+        ] = {}  # by layer and call, in the order of running
+        self.units: dict[tuple[str, tuple[int, int]], Units] = {}  # by layer, call and function
         self.first_input: Tensor | None = None  # of the first layer with a matrix
         self.first_broken: tuple[str, bool] | None = None  # and whether its input was already
         self.gradients: dict[str, float] = {}
         self._running: list[str] = []
-        self._calls: dict[str, int] = {}
+        self._entered, self._counted = Counter[str](), Counter[str]()
         self._fed_by = ""
+
+    @property
+    def outputs(self) -> dict[str, Moments]:
+        """Each layer's outputs, pooled over its calls."""
+        pooled: dict[str, Moments] = {}
+        for (name, _), moments in self.calls.items():
+            pooled.setdefault(name, Moments()).merge(moments)
+        return pooled
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
         """Measure the pass that runs in the block."""
-        self._running, self._calls, self._fed_by = [], {}, ""
+        self._running, self._fed_by = [], ""
+        self._entered, self._counted = Counter(), Counter()
         with ExitStack() as stack:
             for name, module in self.modules.items():
                 if is_layer(module):
@@ -221,6 +234,7 @@ class Observer:
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
         self._running.append(name)
+        self._entered[name] += 1
         if (
             (function := _own_function(module))
             and (x := float_tensor(args)) is not None
@@ -235,7 +249,7 @@ class Observer:
         self._fed_by = name if name in self.weights else self._fed_by
         with torch._C.DisableTorchFunction():  # noqa: SLF001 (or each sum would pass through Python)
             if (x := float_tensor(output)) is not None:
-                (moments := self.outputs.setdefault(name, Moments())).add(x)
+                (moments := self.calls.setdefault((name, self._entered[name]), Moments())).add(x)
                 if not (moments.is_finite or self.first_broken):
                     given = float_tensor(args)
                     self.first_broken = name, given is not None and not given.isfinite().all()
@@ -252,9 +266,10 @@ class Observer:
         self._count(name, function, x)
 
     def _count(self, name: str, function: str, x: Tensor) -> None:
-        self._calls[name] = call = self._calls.get(name, -1) + 1
+        self._counted[name] += 1
+        place = self._entered[name], self._counted[name]
         found = _units(function, x, self._fed_by, self.modules.get(self._fed_by))
-        if (known := self.units.setdefault((name, call), found)) is not found:
+        if (known := self.units.setdefault((name, place), found)) is not found:
             known.merge(found)
 
     def note_gradients(self) -> None:
@@ -265,24 +280,27 @@ class Observer:
 
     def pool_processes(self) -> None:
         """Add what the other processes saw. All must call it, and then hold the same."""
-        (self.outputs, self.units), *others = gather((self.outputs, self.units))
-        for outputs, units in others:
-            for name, moments in outputs.items():
-                self.outputs.setdefault(name, Moments()).merge(moments)
+        (self.calls, self.units), *others = gather((self.calls, self.units))
+        for calls, units in others:
+            for call, moments in calls.items():
+                self.calls.setdefault(call, Moments()).merge(moments)
             for key, found in units.items():
                 if (known := self.units.setdefault(key, found)) is not found:
                     known.merge(found)
 
     def reading(self, updates: dict[str, float]) -> LayerReading:
-        """All of it in brief. A layer with several calls has the dead share of its worst."""
-        dead: dict[str, float] = {}
-        for (name, _), units in self.units.items():
-            dead[name] = max(units.dead, dead.get(name, 0))
-        layers = tuple(self.outputs | self.gradients)
-        values, shares = np.full((len(layers), len(MEASURES)), np.nan), []
-        for row, name in zip(values, layers, strict=True):
-            if moments := self.outputs.get(name):
+        """All of it in brief, with a row for each call. Calls share their layer's gradient."""
+        dead: dict[tuple[str, int], float] = {}
+        for (name, (call, _)), units in self.units.items():
+            dead[name, call] = max(units.dead, dead.get((name, call), 0))
+        counts = Counter(name for name, _ in self.calls)
+        rows = [*self.calls, *((name, 0) for name in self.gradients if name not in counts)]
+        values, shares = np.full((len(rows), len(MEASURES)), np.nan), []
+        for row, (name, call) in zip(values, rows, strict=True):
+            if moments := self.calls.get((name, call)):
                 row[:2] = [x if math.isfinite(x) else math.inf for x in (moments.mean, moments.std)]
-            row[2:] = [own.get(name, math.nan) for own in (dead, self.gradients, updates)]
+            row[2] = dead.get((name, call), math.nan)
+            row[3:] = self.gradients.get(name, math.nan), updates.get(name, math.nan)
             shares.append(histogram(np.concatenate(moments.samples) if moments else np.empty(0)))
+        layers = tuple(call_name(name, call) if counts[name] > 1 else name for name, call in rows)
         return LayerReading.of(layers, values, np.array(shares))

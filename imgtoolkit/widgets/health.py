@@ -17,6 +17,7 @@ from ..diagram.diagram import Diagram, outline_of
 from ..diagram.outline import Outline
 from ..diagram.values import LayerValues
 from ..engine.readings import BIN_EDGES, MEASURES, LayerReading
+from ..graph.names import module_called
 from ..train.learner import Learner
 from ..train.lr_find.sweep import Sweep
 from ..viz.chart import Chart, Pane, Scale, Series
@@ -39,7 +40,8 @@ def watch_box(panel: LearnerPanel) -> w.Checkbox:
 
 def known_to(outline: Outline, values: LayerValues) -> LayerValues:
     """`values`, less the layers that the model has lost since they were measured."""
-    return replace(values, values={k: x for k, x in values.values.items() if k in outline.modules})
+    known = (name for name in values.values if outline.modules.keys() & {name, module_called(name)})
+    return replace(values, values={name: values.values[name] for name in known})
 
 # %% ../../nbs/widgets/health.ipynb #93a49ada
 _HEIGHT = 90

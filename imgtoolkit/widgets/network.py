@@ -7,9 +7,11 @@ __all__ = ['Measurement', 'measure', 'NetworkExplorer', 'network_explorer']
 
 # %% ../../nbs/widgets/network.ipynb #8286ce43
 import math
+import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import ipywidgets as w
@@ -23,8 +25,10 @@ from ..diagram.captions import facts
 from ..diagram.diagram import Diagram, depth_of, outline_of
 from ..diagram.flowchart import shorten
 from ..diagram.outline import Layer, Outline
+from ..diagram.painter import FlopsPainter, Painter
 from ..diagram.values import Homes, LayerValues, Shading
 from ..engine.readings import LayerReading
+from ..graph.names import call_name
 from ..train.learner import Learner
 from ..viz.text import as_text_block, number_text, text_html
 from .base import Panel
@@ -75,10 +79,29 @@ def _details_html(layer: Layer, measured: bool, has_stats: bool) -> str:
     style = "line-height:20px;min-height:60px"
     return as_text_block(f'<div role="status" style="{style}"><b>{title}</b><br>{items}</div>')
 
+# %% ../../nbs/widgets/network.ipynb #7f49093f
+def _box_texts(outline: Outline) -> dict[Layer, str]:
+    """All that the box of each layer can say, in lower case."""
+    painters = Painter(outline, outline.root), FlopsPainter(outline, outline.root)
+    texts = {}
+    for parent in outline.root.walk():
+        for layer in parent.children:
+            views = product(painters, (parent, outline.root))  # a name is relative to its panel
+            lines = [line for painter, scope in views for line in painter.lines(layer, scope)]
+            if layer.window.kernel:
+                lines.append(f"stride {layer.window.stride[1:] or 1}")
+            texts[layer] = "\n".join(lines).lower()
+    return texts
 
-def _matches(layer: Layer, query: str) -> bool:
+
+def _matches(layer: Layer, box_text: str, query: str) -> bool:
     query, names = query.strip().lower(), (layer.path.lower(), layer.kind.lower(), layer.family)
-    return any(query in name or fnmatchcase(name, query) for name in names)
+    if any(query in name or fnmatchcase(name, query) for name in names):
+        return True
+    words = re.sub(r"(?<=\d)x(?=\d)", "×", query)
+    before = r"(?<![\d.])" * words[0].isdigit()
+    after = r"(?!\.?\d)" * words[-1].isdigit()
+    return bool(re.search(before + re.escape(words) + after, box_text))
 
 # %% ../../nbs/widgets/network.ipynb #cbc632e6
 _MAX_LISTED, _WIDEST = 1000, 860
@@ -104,11 +127,12 @@ class NetworkExplorer(Panel):
         self._measuring: Callable[[], Measurement] | None = measuring
         self._shown, self._was_watched = shown, False
         self._width, self._drawing = _WIDEST, object()
+        self._texts: dict[Layer, str] = {}
         self._controls = {
             "depth": dropdown("Depth", [], 100),
             "direction": dropdown("Direction", [("left to right", "LR"), ("top down", "TB")], 120),
             "color_by": dropdown("Colour by", [], 120),
-            "search": text_field("Search", "name, type or pattern", 190),
+            "search": text_field("Search", "name, pattern or box text", 190),
         }
         self._controls["search"].continuous_update = True
         self._list = dropdown("Layer", [], 280)
@@ -177,14 +201,14 @@ class NetworkExplorer(Panel):
 
     @property
     def watched_layer(self) -> str | None:
-        """The module whose curves are shown: the selected one, or a block's worst member."""
+        """The module or call whose curves are shown: the selected one, or a block's worst."""
         if self.selected is None:
             return None
         layer, values = self._layers[self.selected], self._health()
-        if self.selected in self.diagram.drawn:
-            return self.diagram.worst(self.selected) or layer.module
-        worst = values and Shading(values, Homes(self._outline)).reading(layer.walk())
-        return worst[0] if worst else layer.module
+        if worst := values and Shading(values, Homes(self._outline)).reading(layer.walk()):
+            return worst[0]
+        call = call_name(layer.module or "", layer.call)
+        return call if any(call in one.layers for one in self._readings.values()) else layer.module
 
     def state(self) -> object:
         last = sorted(self._readings.items())[-1:]
@@ -194,7 +218,9 @@ class NetworkExplorer(Panel):
     def matches(self) -> list[str]:
         """The paths that the search finds."""
         layers = list(self._outline.root.walk())[1:] if self.search.strip() else []
-        return [layer.path for layer in layers if _matches(layer, self.search)]
+        if layers and not self._texts:
+            self._texts = _box_texts(self._outline)
+        return [layer.path for layer in layers if _matches(layer, self._texts[layer], self.search)]
 
     @property
     def details(self) -> dict[str, Any]:
@@ -224,6 +250,7 @@ class NetworkExplorer(Panel):
                 warning_html(measurement.warning),
             )
             self._layers = {layer.path: layer for layer in self._outline.root.walk()}
+            self._texts.clear()
             self._parents = {
                 child.path: layer.path
                 for layer in self._layers.values()
@@ -253,8 +280,13 @@ class NetworkExplorer(Panel):
     def _receive(self, message: Message) -> None:
         if "width" in message:
             self._width = max(300, min(_WIDEST, int(message["width"]) // 20 * 20))
+        elif (path := message.get("path")) in self.diagram.drawn:
+            # A box that stands for equal blocks names the worst of them, so a click means that one.
+            layer = self.diagram.worst_twin(path)
+            self._layers.setdefault(layer.path, layer)
+            self._choose(layer.path)
         else:
-            self._choose(message.get("path"))
+            self._choose(path)
 
     def _choose(self, path: str | None) -> None:
         if path in self._layers:
@@ -309,7 +341,7 @@ class NetworkExplorer(Panel):
         self._draw_diagram()
         for name, control in self._controls.items():
             control.value = getattr(self, name)
-        selected = text_html(self.selected or "")
+        selected = text_html(self.diagram.box_of(self.selected or "") or self.selected or "")
         self._picture.html = f'<div data-selected="{selected}">{self._html}</div>'
         layer, searching = self._layers[self.selected or self.opened], self.search.strip()
         found = (
