@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from functools import cache
 from itertools import groupby, pairwise
 
-from .outline import GENERIC_KINDS, Layer
+from .outline import GENERIC_KINDS, Layer, readers_of
 
 # %% ../../nbs/diagram/blocks.ipynb #73741afa
 def links(units: Sequence[Layer]) -> tuple[list[tuple[int, int]], dict[Layer, list[int]]]:
@@ -31,9 +31,8 @@ def links(units: Sequence[Layer]) -> tuple[list[tuple[int, int]], dict[Layer, li
 def is_chain(units: Sequence[Layer]) -> bool:
     """Whether each unit feeds the next, and nothing else happens."""
     edges, outside = links(units)
-    return edges == list(pairwise(range(len(units)))) and all(
-        ends == [0] for ends in outside.values()
-    )
+    enters_at_the_start = all(ends == [0] for ends in outside.values())
+    return enters_at_the_start and edges == list(pairwise(range(len(units))))
 
 
 def is_dense(units: Sequence[Layer]) -> bool:
@@ -42,12 +41,9 @@ def is_dense(units: Sequence[Layer]) -> bool:
 
 
 def _run_of(blocks: list[Layer], label: str) -> Layer:
-    path, inputs, outputs = (
-        f"{blocks[0].path}–{blocks[-1].path}",
-        blocks[0].inputs,
-        blocks[-1].outputs,
-    )
-    return Layer(path, label, "run", children=blocks, inputs=inputs, outputs=outputs)
+    first, last = blocks[0], blocks[-1]
+    path = f"{first.path}–{last.path}"
+    return Layer(path, label, "run", children=blocks, inputs=first.inputs, outputs=last.outputs)
 
 
 def _in_series(units: Sequence[Layer]) -> bool:
@@ -63,11 +59,7 @@ class Stages:
     """The series of blocks under `scope`."""
 
     def __init__(self, scope: Layer) -> None:
-        self.scope = scope
-        self.users: dict[Layer, list[Layer]] = {}
-        for leaf in scope.leaves:
-            for source in leaf.sources:
-                self.users.setdefault(source, []).append(leaf)
+        self.scope, self.users = scope, readers_of(scope.leaves)
         self.is_stage, self.repeats = cache(self._is_stage), cache(self._repeats)
         self.parts = cache(self._parts)
 
@@ -77,9 +69,8 @@ class Stages:
             child.kind if child.children and not is_chain(child.leaves) else None
             for child in group.children
         ]
-        return any(a and a == b for a, b in pairwise(kinds)) or any(
-            map(self.repeats, group.children)
-        )
+        in_a_row = any(a and a == b for a, b in pairwise(kinds))
+        return in_a_row or any(map(self.repeats, group.children))
 
     def _is_block(self, layer: Layer) -> bool:
         wraps_one = len(layer.children) == 1 and self.is_stage(layer)
@@ -105,13 +96,9 @@ class Stages:
         if len(edges) >= len(blocks):
             return False
         inside = {leaf for block in blocks for leaf in block.leaves}
-        leaving = (
-            user not in inside
-            for block in blocks[:-1]
-            for leaf in block.leaves
-            for user in self.users.get(leaf, ())
-        )
-        return any(leaving) or any(0 not in ends for ends in outside.values())
+        middle = (leaf for block in blocks[:-1] for leaf in block.leaves)
+        leaving = any(not inside.issuperset(self.users.get(leaf, ())) for leaf in middle)
+        return leaving or any(0 not in ends for ends in outside.values())
 
     def _parts(self, group: Layer) -> list[Layer]:
         """The children of `group`, with long runs of blocks made into stages."""
@@ -147,9 +134,8 @@ class Blocks:
     def _units(self, block: Layer) -> list[Layer]:
         """What the panel of `block` shows: all its leaves if they are few, else its parts."""
         # Many long branches side by side would wrap into a tangle.
-        is_wide = len(block.leaves) > _ALL_LEAVES and any(
-            len(child.sources) > 2 for child in block.children
-        )
+        joins_many = any(len(child.sources) > 2 for child in block.children)
+        is_wide = joins_many and len(block.leaves) > _ALL_LEAVES
         is_wide = is_wide or is_dense([child for child in block.children if child.children])
         if len(block.leaves) <= _WHOLE_BLOCK and not self.stages.repeats(block) and not is_wide:
             return block.leaves
@@ -194,12 +180,9 @@ class Blocks:
     def overview(self) -> list[Layer]:
         """The top level, with wrappers and short one-off chains opened up."""
         leaves = self.scope.leaves
-        if len(leaves) <= (
-            _ALL_LEAVES if self.stages.repeats(self.scope) or not self.scope.path else _WHOLE_BLOCK
-        ):
-            alike = [
-                self.signature(child) for child in self.scope.children if len(child.leaves) > 2
-            ]
+        is_plain_block = self.scope.path and not self.stages.repeats(self.scope)
+        if len(leaves) <= (_WHOLE_BLOCK if is_plain_block else _ALL_LEAVES):
+            alike = [self.signature(x) for x in self.scope.children if len(x.leaves) > 2]
             if len(alike) == len(set(alike)) or self.scope.path:
                 return leaves
         units = self.stages.parts(self.scope)
@@ -209,13 +192,11 @@ class Blocks:
             at = units.index(wrapper)
             units = [*units[:at], *self.stages.parts(wrapper), *units[at + 1 :]]
         kinds = Counter(unit.kind for unit in units)
-        one_offs = [
-            u
-            for u in units
-            if not self.stages.is_stage(u) and (kinds[u.kind] == 1 or len(u.leaves) <= 2)
-        ]
-        opened = {unit: self._open_chains([unit], 4, 4) for unit in one_offs}
-        wider = [part for unit in units for part in opened.get(unit, [unit])]
+        wider = []
+        for unit in units:
+            is_one_off = kinds[unit.kind] == 1 or len(unit.leaves) <= 2
+            opens = is_one_off and not self.stages.is_stage(unit)
+            wider += self._open_chains([unit], 4, 4) if opens else [unit]
         return wider if len(wider) <= _STRIP else self._open_chains(units, 1, 0)
 
     def _signature(self, layer: Layer) -> Hashable:
@@ -237,12 +218,9 @@ class Blocks:
         """
         found: dict[Hashable, list[Layer]] = {}
         while units:
-            blocks = [
-                b
-                for unit in units
-                if unit.children
-                for b in (unit.children if self.stages.is_stage(unit) else [unit])
-            ]
+            blocks = []
+            for group in (unit for unit in units if unit.children):
+                blocks += group.children if self.stages.is_stage(group) else [group]
             for block in blocks:
                 found.setdefault(self.signature(block), []).append(block)
             units = [unit for block in blocks for unit in self.units(block)]

@@ -50,7 +50,7 @@ def _function_lines(layer: Layer) -> list[str]:
 def leaf_lines(layer: Layer, scope: Layer) -> list[str]:
     """Name, kernel and stride, and the shape if it changed."""
     name, kind = relative(layer, scope), layer.short or layer.kind
-    window, last = layer.window.size, re.split("[./]", name)[-1]
+    window, last = layer.window.size, layer.name
     stem, word = last.rstrip("0123456789_").lower(), kind.lower()
     is_evident = stem and (
         layer.family in ("conv", "norm", "linear", "dropout", "input")
@@ -99,10 +99,10 @@ def facts(layer: Layer, measured: bool) -> dict[str, str]:
     marks = ["frozen"] * layer.frozen + ["shared"] * layer.shared
     marks += [f"{trainable:,} trainable"] * (0 < trainable < layer.n_params)
     kind = layer.children[0].kind + " blocks" if layer.kind == "run" else layer.kind
+    if layer.settings not in ("", layer.kind):
+        kind += f"({shorten(layer.settings, 160)})"
     found = {
-        "type": f"{kind}({shorten(layer.settings, 160)})"
-        if layer.settings not in ("", layer.kind)
-        else kind,
+        "type": kind,
         "input": shapes_text(layer.inputs),
         "output": shapes_text(layer.outputs),
         "parameters": ", ".join([f"{layer.n_params:,}", *marks]),
@@ -114,14 +114,12 @@ def facts(layer: Layer, measured: bool) -> dict[str, str]:
 
 # %% ../../nbs/diagram/captions.ipynb #a0c13181
 def _braces(numbers: Sequence[int]) -> str:
-    runs = [
-        [n for _, n in run]
-        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    ]
-    text = ",".join(
-        f"{run[0]}..{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs
-    )
-    return text if len(numbers) == 1 else f"{{{text}}}"
+    spans: list[str] = []
+    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [str(number) for _, number in pairs]
+        spans += [f"{run[0]}..{run[-1]}"] if len(run) > 2 else run
+    text = ",".join(spans)
+    return f"{{{text}}}" if len(numbers) > 1 else text
 
 
 def where_text(labels: Sequence[str], letters: int = 72) -> str:
@@ -130,16 +128,12 @@ def where_text(labels: Sequence[str], letters: int = 72) -> str:
     def folded(at: int) -> str:
         found: dict[tuple[str, str], list[int]] = {}
         for label in dict.fromkeys(labels):
-            numbers = list(re.finditer(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])", label))
-            if numbers:
-                found.setdefault(
-                    (label[: numbers[at].start()], label[numbers[at].end() :]), []
-                ).append(int(numbers[at][0]))
+            if numbers := list(re.finditer(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])", label)):
+                start, end = numbers[at].span()
+                found.setdefault((label[:start], label[end:]), []).append(int(label[start:end]))
             else:
-                found[label, ""] = found.get((label, ""), [])
-        return ", ".join(
-            head + (_braces(ns) if ns else "") + tail for (head, tail), ns in found.items()
-        )
+                found.setdefault((label, ""), [])
+        return ", ".join(head + _braces(run) + tail for (head, tail), run in found.items())
 
     text = min(folded(0), folded(-1), key=len)
     return text if len(text) <= letters else f"{shorten(labels[0])} … {shorten(labels[-1])}"
@@ -157,13 +151,13 @@ def block_name(block: Layer, count: int) -> str:
 
 def _extras(block: Layer, plain: Layer) -> list[str]:
     known = {relative(layer, plain) for layer in plain.walk()}
-    words = {re.split("[./]", layer.label)[-1] for layer in plain.walk()}
+    words = {layer.name for layer in plain.walk()}
     classes = {layer.kind for layer in plain.walk() if layer.children} | set(GENERIC_KINDS)
 
     def beyond(group: Layer) -> list[str]:
         names = []
         for child in group.children:
-            name = re.split("[./]", child.label)[-1]
+            name = child.name
             if name.isdigit() and child.children and child.kind not in classes:
                 names.append(child.kind)
             elif relative(child, block) in known:
@@ -190,10 +184,8 @@ def block_titles(groups: Sequence[Sequence[Layer]]) -> list[str]:
     for block, name in zip(blocks, names, strict=True):
         rivals = [other for other, called in zip(blocks, names, strict=True) if called == name]
         extras = _extras(block, min(rivals, key=lambda other: len(other.leaves)))
-        titles.append(
-            shorten(name + (f" with {', '.join(extras)}" if extras else ""), 60)
-            + ", frozen" * block.frozen
-        )
+        title = f"{name} with {', '.join(extras)}" if extras else name
+        titles.append(shorten(title, 60) + ", frozen" * block.frozen)
     return [
         f"{title} ({titles[: at + 1].count(title)})" if titles.count(title) > 1 else title
         for at, title in enumerate(titles)
@@ -210,9 +202,9 @@ class Wording:
 
     def names(self, layer: Layer, scope: Layer) -> list[str]:
         """The lines that say what `layer` is."""
-        return (
-            group_lines(layer, scope, self.stages) if layer.children else leaf_lines(layer, scope)
-        )
+        if layer.children:
+            return group_lines(layer, scope, self.stages)
+        return leaf_lines(layer, scope)
 
     def says_all(self, block: Layer) -> bool:
         """Whether the box of `block` leaves nothing for a panel to show."""
@@ -234,8 +226,8 @@ class Wording:
 
     def heading(self) -> tuple[str, str]:
         """The title and the remark of the first panel."""
-        scope, whole = self.stages.scope, sum(weight.size for weight in self.outline.weights)
-        count = whole if scope is self.outline.root else scope.n_params
+        scope = self.stages.scope
+        count = self.outline.n_params if scope is self.outline.root else scope.n_params
         totals = [f"{count_text(count)} parameters"]
         totals += [f"{count_text(scope.flops)} FLOPs"] * bool(scope.flops)
         if (time := scope.time).both:

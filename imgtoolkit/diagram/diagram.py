@@ -23,8 +23,7 @@ from .dot import Drawing
 from .flowchart import Box, shorten, text_width
 from .outline import Layer, Outline
 from .painter import FlopsPainter, Painter, ParamsPainter, TimePainter
-from .painter import depth_of as depth_of
-from .paper import PaperWording, Picks, restyled
+from .paper import PaperWording, restyled
 from .record import record
 from .sketch import outline_of_wiring
 from .table import layer_table
@@ -34,6 +33,7 @@ from .values import LayerValues as LayerValues
 from ..graph.copies import check_model, unwrap
 from ..graph.executor import Wired
 from ..graph.network import to_network
+from ..graph.select import Selector
 from ..graph.shapes import example_of
 from ..viz.colors import SHARE_COLORS
 from ..viz.text import DEFAULT_WIDTH, Size
@@ -78,14 +78,14 @@ class Diagram(Drawing):
         scope: Layer | None = None,
         marked: Collection[Layer] = (),
         style: str = "notebook",
-        hide: Picks = (),
+        hide: Selector = (),
         rename: Mapping[Any, str] | None = None,
         size: Size = None,
     ) -> None:
         view: dict[str, Any] = {"direction": direction, "width": width, "size": size}
         looks: dict[str, Any] = {"style": style, "hide": hide, "rename": rename, "marked": marked}
         self._again = partial(Diagram, outline, depth=depth, scope=scope, **view, **looks)
-        self._outline, self.n_params = outline, sum(weight.size for weight in outline.weights)
+        self._outline, self.n_params = outline, outline.n_params
         look = _PAINTERS[color_by] if isinstance(color_by, str) else _BlankPainter
         if style == "paper" or hide or rename:
             outline, scope = restyled(outline, hide, rename or {}, paper=style == "paper"), None
@@ -257,7 +257,7 @@ def draw(
     color_by: str | LayerValues | Mapping[str, float] = "type",
     width: int = DEFAULT_WIDTH,
     style: str = "notebook",
-    hide: Picks = (),
+    hide: Selector = (),
     rename: Mapping[Any, str] | None = None,
     size: Size = None,
     precision: str | None = None,
@@ -302,10 +302,12 @@ def draw(
         raise ValueError(
             f"color_by={color_by!r} needs an example, such as draw(model, (3, 224, 224))."
         )
+    if color_by == "time":
+        outline = record_times(*subject)
+    else:
+        outline = outline_of(subject.model, subject.example)
     return Diagram(
-        record_times(*subject)
-        if color_by == "time"
-        else outline_of(subject.model, subject.example),
+        outline,
         depth=depth,
         direction=direction,
         color_by=color_by,

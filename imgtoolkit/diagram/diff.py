@@ -22,8 +22,8 @@ from .captions import count_text, time_text
 from .diagram import Subject, Trainable, check_depth, outline_of
 from .dot import Drawing
 from .flowchart import Box
-from .matching import Matching, leaves_of
-from .outline import Layer, Outline
+from .matching import Matching
+from .outline import Layer, Outline, parents_under
 from .painter import Painter
 from .rewrite import copied
 from .timing import Rehearsal, as_in_training, rounds
@@ -42,17 +42,17 @@ class _Union:
         self.matching = matching = Matching(a, b)
         self.outline, copies = copied(b)
         self.twins = {old: copies[new] for old, new in matching.new_of.items()}
-        self.parents = {x: group for group in self.outline.root.walk() for x in group.children}
+        self.parents = parents_under(self.outline.root)
         self.paths = {layer.path for layer in copies.values()}
         self.phrases: dict[Layer, list[str]] = {}
         self.separators = a.separator, b.separator
         for old in a.inputs[len(b.inputs) :]:
             self.outline.inputs.append(self._removed(old))
         self._put_back(a.root, self.outline.root)
-        for old in leaves_of(a):
+        for old in a.leaves:
             if old not in matching.new_of:
                 self.twins[old].sources = [self.twins[source] for source in old.sources]
-        for new in leaves_of(b):
+        for new in b.leaves:
             if new not in matching.old_of:
                 copies[new].mark = "added"
                 continue
@@ -185,11 +185,11 @@ def _change_text(name: str, costs: Sequence[float], text: Callable[[float], str]
 
 def _table(a: Outline, b: Outline, matching: Matching) -> pd.DataFrame:
     rows = []
-    for old in leaves_of(a):
+    for old in a.leaves:
         if old not in matching.new_of:
             path = old.path.replace(a.separator, b.separator)
             rows.append((path, "removed", old.kind, "", -old.n_params, -old.flops))
-    for new in leaves_of(b):
+    for new in b.leaves:
         if (was := matching.old_of.get(new)) is None:
             rows.append((new.path, "added", new.kind, "", new.n_params, new.flops))
         elif phrases := matching.changes(new):
@@ -220,7 +220,7 @@ class Diff(Drawing):
     ) -> None:
         old, new = _outline(a, b), _outline(b, a)
         costs: dict[str, list[float]] = {"flops": [math.nan] * 2, "ms": [math.nan] * 2}
-        counts: list[float] = [sum(weight.size for weight in x.weights) for x in (old, new)]
+        counts: list[float] = [old.n_params, new.n_params]
         notes = [_change_text("Parameters", counts, count_text)]
         if old.measured:
             costs["flops"] = [old.root.flops, new.root.flops]

@@ -139,12 +139,8 @@ class Drawing:
         if self._room:
             width = max(200, min(width, int(self._room[0]) - 3 * PAD))
         self._panels = [Panel(panel.title, panel.remark, fold(panel.chart)) for panel in panels]
-        self._direction, self._width, self._notes, self.legend = (
-            direction,
-            width,
-            list(notes),
-            legend,
-        )
+        self._direction, self._width = direction, width
+        self._notes, self.legend = list(notes), legend
         self._layouts: dict[tuple[int, float], Scene] = {}
         if any(new.chart is not old.chart for new, old in zip(self._panels, panels, strict=True)):
             self._notes.append("Some nodes are folded together: there are too many to draw.")
@@ -323,13 +319,8 @@ class DotGraph(Drawing):
         edges = [
             (index[name], index[path]) for path, (_, inputs) in nodes.items() for name in inputs
         ]
-        super().__init__(
-            [Panel("", "", Flowchart(boxes, edges))],
-            legend,
-            direction=direction,
-            width=width,
-            size=size,
-        )
+        panel = Panel("", "", Flowchart(boxes, edges))
+        super().__init__([panel], legend, direction=direction, width=width, size=size)
 
 
 def _unpack(path: object, entry: Any) -> tuple[dict[str, Any], list[Any]]:

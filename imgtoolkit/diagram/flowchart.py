@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import pydot
 
+from ..core.params import group_by_key
 from ..viz.colors import FAMILY_COLORS, ink_on
 
 # %% ../../nbs/diagram/flowchart.ipynb #d103d6c6
@@ -138,9 +139,7 @@ def fold(chart: Flowchart) -> Flowchart:
 
 
 def _merge(chart: Flowchart, groups: list[Any], depth: int) -> Flowchart:
-    members: dict[Any, list[Box]] = {}
-    for group, box in zip(groups, chart.boxes, strict=True):
-        members.setdefault(group, []).append(box)
+    members = group_by_key(zip(groups, chart.boxes, strict=True))
     boxes = []
     for group, (first, *rest) in members.items():
         if rest:

@@ -149,10 +149,8 @@ def _choose_rows(chart: Flowchart, shapes: list[Placed], width: float) -> list[i
     left, right = [float("inf")] * len(columns), [0.0] * len(columns)
     for at, shape in zip(column, shapes, strict=True):
         margin = 7 * len(shape.box.clusters)
-        left[at], right[at] = (
-            min(left[at], shape.x - margin),
-            max(right[at], shape.x + shape.width + margin),
-        )
+        left[at] = min(left[at], shape.x - margin)
+        right[at] = max(right[at], shape.x + shape.width + margin)
     best: dict[int, tuple[float, list[int]]] = {0: (0, [])}
     for end in range(1, len(columns) + 1):
         cut = {a for a, b in chart.edges if column[a] < end <= column[b]}
@@ -181,12 +179,8 @@ def _split(chart: Flowchart, rows: list[int]) -> list[Flowchart]:
         if (row, index, role) not in places:
             box = chart.boxes[index]
             if role != "box":
-                box = Box(
-                    (numbers[index],),
-                    "#ffffff",
-                    f"from {box.key or box.lines[0]}",
-                    style="connector",
-                )
+                tooltip = f"from {box.key or box.lines[0]}"
+                box = Box((numbers[index],), "#ffffff", tooltip, style="connector")
             places[row, index, role] = len(parts[row].boxes)
             parts[row].boxes.append(box)
         return places[row, index, role]
@@ -197,9 +191,8 @@ def _split(chart: Flowchart, rows: list[int]) -> list[Flowchart]:
         parts[row].edges.append((place(row, start), place(row, start, "out")))
     for start, end in chart.edges:
         row = rows[end]
-        parts[row].edges.append(
-            (place(row, start, "box" if rows[start] == row else "in"), place(row, end))
-        )
+        role = "box" if rows[start] == row else "in"
+        parts[row].edges.append((place(row, start, role), place(row, end)))
     return parts
 
 # %% ../../nbs/diagram/layout.ipynb #10da90f9

@@ -19,8 +19,9 @@ from torch.utils._pytree import tree_map_only
 
 from ..core.rng import preserve_rng
 from .arithmetic import FlopCounter
-from .families import REARRANGING, family_of
+from .families import family_of
 from .outline import Layer, Outline
+from .rewrite import REARRANGING
 from .sketch import Origin, Sketch, input_name, merged
 from .stopwatch import Stopwatch
 from imgtoolkit.graph.examples import (
@@ -31,7 +32,7 @@ from imgtoolkit.graph.examples import (
     sample_shapes,
     tensors_in,
 )
-from ..graph.layers import Call, is_layer, slots
+from ..graph.layers import Call, is_layer, is_torchs, slots
 from ..graph.names import TRANSPOSES, Window, groups_text
 
 # %% ../../nbs/diagram/record.ipynb #6e4effcf
@@ -45,14 +46,10 @@ _OPENED = (
 )
 
 
-def _is_torchs(forward: object) -> bool:
-    return str(getattr(forward, "__module__", "")).startswith("torch.")
-
-
 def _may_hide_layers(module: nn.Module) -> bool:
     if isinstance(module, Call | torch.jit.ScriptModule) or is_parametrized(module):
         return False
-    if _is_torchs(type(module).forward):
+    if is_torchs(type(module).forward):
         return False
     computes = next(module.parameters(), None) is not None
     is_simple = family_of(module) in ("activation", "attention")
@@ -115,8 +112,8 @@ class Recorder(TorchFunctionMode):
             origin = self.sketch.add_input(input_name(position, len(tensors)))
             self.mark([tensor], origin)
             self.measure(origin.layers[0], [], [tensor])
-        own = {module: dict(vars(module)) for module in twin.modules()}
-        for module in own:
+        forwards = {module: vars(module).get("forward") for module in twin.modules()}
+        for module in forwards:
             is_leaf = is_layer(module) and not isinstance(module, _OPENED)
             vars(module)["forward"] = partial(self.watch, module, module.forward, is_leaf)
         try:
@@ -131,9 +128,10 @@ class Recorder(TorchFunctionMode):
                 f"The model failed in {where!r} on a batch of shape {shapes}. Give one sample's "
                 f"shape, without the batch size, or a real batch. {type(error).__name__}: {error}"
             ) from error
-        for module, attributes in own.items():
-            del vars(module)["forward"]
-            vars(module).update({k: v for k, v in attributes.items() if k == "forward"})
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+            if forward is None:
+                del vars(module)["forward"]
         self.measure(self.sketch.frames[0].layer, tensors, tensors_in(result))
         return result
 
@@ -147,13 +145,13 @@ class Recorder(TorchFunctionMode):
             for t in tensors
         )
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.stopwatch:
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, *, timed: bool) -> Any:
+        if self.stopwatch and timed:
             return self.stopwatch.run(function, args, kwargs)
         return function(*args, **kwargs)
 
     def measure(self, layer: Layer, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        flowing = [t for t in inputs if vars(t).get(self.tag, _NOWHERE).layers]
+        flowing = [t for t in inputs if self.origin([t]).layers]
         layer.inputs = sample_shapes(flowing, self.batch)
         layer.outputs = sample_shapes(outputs, self.batch)
         if self.stats and outputs and outputs[0].numel() and not outputs[0].is_complex():
@@ -180,16 +178,12 @@ class Recorder(TorchFunctionMode):
         inputs, layer = tensors_in((*args, *kwargs.values())), self.sketch.enter(module)
         origin, flops, self.inside = self.origin(inputs), self.counter.total, []
         self.quiet = is_leaf and not (origin.layers and self.may_hide_layers(module))
+        # Torch's own layers hold no surprises, and are timed better unwatched.
+        if is_unwatched := self.quiet and is_torchs(forward) and not slots(module):
+            self.inside.append((layer.kind, (), {}))
         try:
-            if self.quiet and _is_torchs(forward) and not slots(module):
-                # Torch's own layers hold no surprises, and are timed better unwatched.
-                self.inside.append((layer.kind, (), {}))
-                with _pop_mode_temporarily():
-                    result = self.call(forward, args, kwargs)
-            else:
-                result = (
-                    self.call(forward, args, kwargs) if self.quiet else forward(*args, **kwargs)
-                )
+            with _pop_mode_temporarily() if is_unwatched else nullcontext():
+                result = self.call(forward, args, kwargs, timed=self.quiet)
         except Exception as error:
             self.failures.setdefault(error, layer.label)
             self.sketch.frames.pop()
@@ -228,7 +222,7 @@ class Recorder(TorchFunctionMode):
             args, kwargs = tree_map_only(
                 Tensor, lambda t: self.copies.get(id(t), t), (args, kwargs)
             )
-        result = func(*args, **kwargs) if self.quiet else self.call(func, args, kwargs)
+        result = self.call(func, args, kwargs, timed=not self.quiet)
         name = _function_name(func)
         outputs = tensors_in(args[0] if name == "setitem" else result)
         self.count(operations=bool(outputs))
@@ -253,9 +247,6 @@ class Recorder(TorchFunctionMode):
             if self.stopwatch:
                 layer.laps += (self.stopwatch.lap(outputs),)
         self.mark(outputs, origin)
-
-
-_NOWHERE = Origin()
 
 # %% ../../nbs/diagram/record.ipynb #8c967bb1
 def _run(model: nn.Module, batches: tuple[Any, ...], *, meta: bool, stats: bool) -> Outline:

@@ -6,21 +6,23 @@
 __all__ = ['Origin', 'merged', 'Sketch', 'input_name', 'outline_of_wiring']
 
 # %% ../../nbs/diagram/sketch.ipynb #08846720
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from itertools import groupby
+from itertools import cycle, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ..core.params import group_by_key
 from .families import depends_on_mode, family_of, is_silent, traits_of
 from .outline import Layer, Outline, Weight
 from .rewrite import name_moves, reroute
-from ..graph.executor import Wired, fetch, is_open, plan_of, wiring_of
+from ..graph.executor import Wired, fetch, fetch_attribute, is_open, plan_of, wiring_of
 from ..graph.layers import Call, Port, kind_of
+from ..graph.structure import Argument, Constant, Node, Source
 
 # %% ../../nbs/diagram/sketch.ipynb #982c28c3
 class Origin(NamedTuple):
@@ -35,45 +37,41 @@ def merged(origins: Iterable[Origin]) -> Origin:
     if len(listed := list(origins)) == 1:
         return listed[0]
     layers = dict.fromkeys(layer for origin in listed for layer in origin.layers)
-    return Origin(
-        tuple(layers), tuple({id(w): w for origin in listed for w in origin.weights}.values())
-    )
+    weights = {id(weight): weight for origin in listed for weight in origin.weights}
+    return Origin(tuple(layers), tuple(weights.values()))
 
 # %% ../../nbs/diagram/sketch.ipynb #92370e85
+_Route = tuple[list[str], tuple[str, ...]]
+
+
 class _Frame:
     """A module that is running, and the names of the modules under it."""
 
     def __init__(self, module: nn.Module, layer: Layer, parent: Layer) -> None:
         self.module, self.layer, self.parent = module, layer, parent
-        self.calls: dict[int, int] = {}
 
     @cached_property
-    def routes(self) -> dict[int, list[tuple[list[str], tuple[str, ...]]]]:
-        routes: dict[int, list[tuple[list[str], tuple[str, ...]]]] = {}
+    def routes(self) -> dict[int, Iterator[_Route]]:
+        """For each module under this one, the names and the target of each call in turn."""
+        routes: dict[int, list[_Route]] = defaultdict(list)
         if is_open(self.module):
-            for step in plan_of(self.module).steps:
-                parts = step.name.split("/")
-                if not step.reads:
-                    names = parts if len(parts) == len(step.target) else [step.name]
-                    routes.setdefault(id(fetch(self.module, step.target)), []).append(
-                        (names, step.target)
-                    )
+            for name, node, *_ in plan_of(self.module).instructions:
+                parts = name.split("/")
+                names = parts if len(parts) == len(node.target) else [name]
+                if not node.reads:
+                    routes[id(fetch(self.module, node.target))].append((names, node.target))
         else:
-            for path, module in self.module.named_modules(remove_duplicate=False):
-                routes.setdefault(id(module), []).append((path.split("."), tuple(path.split("."))))
-            for key, found in routes.items():
-                routes[key] = [
-                    route for route in found if len(route[1]) == min(len(r[1]) for r in found)
-                ]
-        return routes
+            every = self.module.named_modules(remove_duplicate=False)
+            for key, paths in group_by_key((id(x), path.split(".")) for path, x in every).items():
+                nearest = min(map(len, paths))
+                routes[key] = [(path, tuple(path)) for path in paths if len(path) == nearest]
+        return {key: cycle(found) for key, found in routes.items()}
 
     def route(self, module: nn.Module) -> list[tuple[str, nn.Module]]:
         """The name and module of each level down to this call of `module`."""
         if module is self.module or id(module) not in self.routes:
             return [(kind_of(module), module)]
-        found = self.routes[id(module)]
-        names, target = found[(calls := self.calls.get(id(module), 0)) % len(found)]
-        self.calls[id(module)] = calls + 1
+        names, target = next(self.routes[id(module)])
         levels = [fetch(self.module, target[: n + 1]) for n in range(len(names) - 1)]
         return list(zip(names, [*levels, module], strict=True))
 
@@ -128,11 +126,8 @@ class Sketch:
         frame = self.frames.pop()
         module, layer = frame.module, frame.layer
         self._swallow(layer, [inner for child in layer.children for inner in child.walk()])
-        if (
-            isinstance(module, Port)
-            and len(origin.layers) == 1
-            and origin.layers[0] in self._unnamed
-        ):
+        is_bare_input = len(origin.layers) == 1 and origin.layers[0] in self._unnamed
+        if isinstance(module, Port) and is_bare_input:
             self._unnamed.remove(source := origin.layers[0])
             source.label = source.path = layer.label
             return origin
@@ -141,9 +136,8 @@ class Sketch:
         is_generated = isinstance(module, Call) and module.name.strip("_") in (stem, f"i{stem}")
         caller = self.frames[-1].module
         is_written = is_open(caller) and "_kind" not in vars(caller) and not is_generated
-        if is_silent(module, named=is_written) or (
-            is_generated and (untouched or not origin.layers)
-        ):
+        is_bookkeeping = is_generated and (untouched or not origin.layers)
+        if is_bookkeeping or is_silent(module, named=is_written):
             return origin
         self._keep(layer, module, origin)
         layer.is_function = is_generated
@@ -237,10 +231,8 @@ class Sketch:
             self._tidy(child)
             if child.is_folder and child.children:
                 child.inputs, child.outputs = child.children[0].inputs, child.children[-1].outputs
-            if child.is_folder and (
-                runs[child.label] > 1
-                or (len(child.children) == 1 and not child.children[0].children)
-            ):
+            wraps_a_leaf = len(child.children) == 1 and not child.children[0].children
+            if child.is_folder and (runs[child.label] > 1 or wraps_a_leaf):
                 kept += child.children
             elif child.children or child in self._uses:
                 kept.append(child)
@@ -263,39 +255,34 @@ def _leaf(sketch: Sketch, module: nn.Module, origin: Origin) -> Origin:
     return origin
 
 
-def _walk(
-    sketch: Sketch, network: Wired, given: dict[Any, Origin]
-) -> tuple[Origin, dict[str, Origin]]:
-    plan, paths = plan_of(network), dict[str, Origin]()
-    values = [
-        *(given.get(key, Origin()) for key in (*range(plan.n_args), *plan.keywords)),
-        *(Origin() for _ in plan.blanks),
-    ]
-    fixed = dict(enumerate(plan.blanks, plan.n_args + len(plan.keywords)))
-    for step in plan.steps:
-        inputs: dict[Any, Origin] = {
-            key: values[slot] for key, slot in (*enumerate(step.args), *step.kwargs)
-        }
-        if step.reads:
-            value = getattr(fetch(network, step.target[:-1]), step.target[-1])
-            result = Origin((), (value,) if isinstance(value, nn.Parameter) else ())
-        elif is_open(module := fetch(network, step.target)):
+def _asks_about_a_tensor(module: nn.Module, node: Node) -> bool:
+    if not isinstance(module, Call):
+        return False
+    if module.function is getattr and isinstance(name := node.args[1], Constant):
+        return name.value in _ABOUT_A_TENSOR
+    return module.function in _ABOUT_A_TENSOR
+
+
+def _walk(sketch: Sketch, network: Wired, given: dict[Any, Origin]) -> dict[Source, Origin]:
+    """The origin of each value in `network`, by its path."""
+    values: dict[Source, Origin] = defaultdict(Origin)
+    values.update({Argument(key): origin for key, origin in given.items()})
+    for name, node, *_ in plan_of(network).instructions:
+        inputs = {key: values[source] for key, source in node.inputs.items()}
+        if node.reads:
+            value = fetch_attribute(network, node.target)
+            values[name] = Origin((), (value,) if isinstance(value, nn.Parameter) else ())
+        elif is_open(module := fetch(network, node.target)):
             sketch.enter(module)
-            result, inner = _walk(sketch, module, inputs)
+            inner = _walk(sketch, module, inputs)
             sketch.frames.pop()
-            paths |= {f"{step.name}/{path}": origin for path, origin in inner.items()}
-            for path, slot in step.taps:
-                values[slot] = inner[path]
-        elif (
-            isinstance(module, Call)
-            and (fixed[step.args[1]] if module.function is getattr else module.function)
-            in _ABOUT_A_TENSOR
-        ):
-            result = Origin()
-        else:
-            result = _leaf(sketch, module, merged(inputs.values()))
-        values[step.slot] = paths[step.name] = result
-    return values[plan.output], paths
+            for path, origin in inner.items():
+                if isinstance(path, str):
+                    values.setdefault(f"{name}/{path}", origin)
+            values[name] = inner[wiring_of(module).output]
+        elif not _asks_about_a_tensor(module, node):
+            values[name] = _leaf(sketch, module, merged(inputs.values()))
+    return values
 
 
 def input_name(position: int, count: int) -> str:

@@ -10,36 +10,29 @@ from typing import Any
 
 import pandas as pd
 
-from .outline import Outline, Weight
+from .outline import Layer, Outline, Weight
+from ..graph.examples import one_or_many
 
 # %% ../../nbs/diagram/table.ipynb #b2472d3b
-def _row(path: str, kind: str, family: str, weights: list[Weight]) -> dict[str, Any]:
-    return {
-        "path": path,
-        "type": kind,
-        "family": family,
-        "params": sum(weight.size for weight in weights),
-        "trainable": sum(weight.size for weight in weights if weight.trainable),
-    }
-
-
 def layer_table(outline: Outline) -> pd.DataFrame:
     """A row for each layer of `outline`."""
-    rows: list[dict[str, Any]] = []
-    left = dict.fromkeys(outline.weights)
-    for layer in outline.root.leaves if outline.root.children else []:
-        new = [weight for weight in layer.weights if left.pop(weight, 0) is None]
-        row = _row(layer.path, layer.kind, layer.family, new)
-        for side, shapes in {"input": layer.inputs, "output": layer.outputs}.items():
-            row[side] = shapes[0] if len(shapes) == 1 else tuple(shapes) or None
+    used = {weight for layer in outline.leaves for weight in layer.weights}
+    unused = [
+        Layer(x.name.replace(".", outline.separator), "", "Parameter", "unused", own_weights={x})
+        for x in outline.weights
+        if x not in used
+    ]
+    rows, counted = [], set[Weight]()
+    for layer in (*outline.leaves, *unused):
+        new = layer.weights - counted
+        counted |= new
+        row: dict[str, Any] = {"path": layer.path, "type": layer.kind, "family": layer.family}
+        row["input"], row["output"] = one_or_many(layer.inputs), one_or_many(layer.outputs)
+        row["params"] = sum(weight.size for weight in new)
+        row["trainable"] = sum(weight.size for weight in new if weight.trainable)
         row["flops"] = layer.flops if outline.measured else None
         row |= {"forward_ms": layer.time.forward, "backward_ms": layer.time.backward}
         rows.append(row | {"frozen": layer.frozen, "shared": layer.shared, **layer.stats})
-    for weight in left:
-        row = _row(weight.name.replace(".", outline.separator), "Parameter", "unused", [weight])
-        row["flops"] = 0 if outline.measured else None
-        row |= {"forward_ms": 0.0, "backward_ms": 0.0}
-        rows.append(row | {"frozen": not weight.trainable, "shared": False})
     columns = ["path", "type", "family", "input", "output", "params", "trainable", "flops"]
     times = ["forward_ms", "backward_ms"] * bool(outline.timed_on)
     return pd.DataFrame(rows, columns=[*columns, "frozen", "shared", *times, *outline.root.stats])

@@ -19,6 +19,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
 from ..core.devices import DTYPES, choose_precision, reuse_freed_memory
+from ..core.params import group_by_key
 from ..core.rng import get_rng_state, preserve_rng, set_rng_state
 from ..core.state import set_training_modes
 from .outline import Lap, Outline
@@ -28,6 +29,11 @@ from ..graph.examples import as_batches, batch_size, for_trial, is_weightless, t
 
 # %% ../../nbs/diagram/timing.ipynb #64db0097
 BATCH_FOR_A_SHAPE = 16
+
+
+def _whole_batch(x: Tensor) -> Tensor:
+    is_a_shape = x.is_meta and x.shape[:1] == (1,)
+    return x.expand(BATCH_FOR_A_SHAPE, *x.shape[1:]) if is_a_shape else x
 
 
 def _in_layout(tensor: Tensor, channels_last: bool) -> Tensor:
@@ -43,37 +49,31 @@ class Rehearsal:
     ) -> None:
         if is_weightless(model):
             raise ValueError("Timing needs weights, and this model's are on the meta device.")
-        batches = tree_map_only(
-            Tensor,
-            lambda x: (
-                x.expand(BATCH_FOR_A_SHAPE, *x.shape[1:])
-                if x.is_meta and x.shape[:1] == (1,)
-                else x
-            ),
-            as_batches(example),
-        )
-        self._copies: dict[int, Any] = {}
-        self._twin, self._batches = for_trial(model, batches, meta=False, memo=self._copies)
-        self._device = tensors_in(self._batches)[0].device
-        self._precision, self._rng = choose_precision(precision, self._device), get_rng_state()
-        set_training_modes(self._twin, batch_size(batches))
+        self._model, self._given = model, tree_map_only(Tensor, _whole_batch, as_batches(example))
+        self._precision = precision
         has_filters = any(isinstance(module, nn.Conv2d) for module in model.modules())
-        has_filters &= self._device.type != "mps"  # where training never uses channels-last
+        # On MPS, training never uses channels-last.
+        has_filters &= not any(weight.is_mps for weight in model.parameters())
         try:
             self.outline = self._warm_up(has_filters if channels_last is None else channels_last)
         except (ValueError, RuntimeError):  # a `view` in the model needs the usual layout
             if not has_filters:
                 raise
-            self._copies.clear()
-            self._twin = for_trial(model, batches, meta=False, memo=self._copies)[0]
-            set_training_modes(self._twin, batch_size(batches))
             self.outline = self._warm_up(False)
         layout = ", channels last" * self._channels_last
-        self.conditions = f"a batch of {batch_size(batches)} in {self._precision}{layout}"
+        self.conditions = f"a batch of {batch_size(self._given)} in {self._precision}{layout}"
         self.conditions += f" on the {'CPU' if self._device.type == 'cpu' else 'GPU'}"
 
     def _warm_up(self, channels_last: bool) -> Outline:
-        self._channels_last = channels_last
+        """Make a fresh stand-in in that layout, and run it once."""
+        self._copies: dict[int, Any] = {}
+        self._twin, self._batches = for_trial(
+            self._model, self._given, meta=False, memo=self._copies
+        )
+        self._device, self._channels_last = tensors_in(self._batches)[0].device, channels_last
+        self._precision = choose_precision(self._precision, self._device)
+        self._rng = get_rng_state()
+        set_training_modes(self._twin, batch_size(self._given))
         for weight in self._twin.parameters():
             if not is_lazy(weight):
                 weight.data = _in_layout(weight.data, channels_last)
@@ -137,9 +137,7 @@ def record_times(
     with as_in_training():
         rehearsal = Rehearsal(model, example, precision, channels_last)
         passes = [rehearsal.by_layer().root for _ in rounds()]
-    laps: dict[str, list[Lap]] = {}
-    for layer in (layer for root in passes for layer in root.walk()):
-        laps.setdefault(layer.path, []).append(Lap.total(layer.laps))
+    laps = group_by_key((x.path, Lap.total(x.laps)) for root in passes for x in root.walk())
     medians = {path: _median(each) for path, each in laps.items()}
     scale = median(root.time.both for root in passes) / (Lap.total(medians.values()).both or 1)
     outline = rehearsal.outline

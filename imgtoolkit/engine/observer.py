@@ -25,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.distributed import gather
 from .readings import MEASURES, LayerReading, histogram
 from ..graph.copies import unwrap
+from ..graph.layers import is_torchs
 from ..graph.names import call_name
 
 # %% ../../nbs/engine/observer.ipynb #143b5553
@@ -168,14 +169,10 @@ def total_norm(tensors: list[Tensor]) -> float:
     return norm if math.isfinite(norm) else math.inf
 
 
-def _is_torchs(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.")
-
-
 def _own_function(module: nn.Module) -> str | None:
     """The function of an activation layer that has its own kernel, as our Mish does."""
     name = type(module).__name__.lower().replace("swish", "silu")
-    return name if name in ("mish", "silu", "gelu") and not _is_torchs(module) else None
+    return name if name in ("mish", "silu", "gelu") and not is_torchs(type(module)) else None
 
 
 class _Functions(TorchFunctionMode):
@@ -260,7 +257,7 @@ class Observer:
         if self._running:
             module = self.modules[name]
             # The sigmoid in a hand-written swish is meant to saturate.
-            is_part = function in _FLAT_BEYOND and not _is_torchs(module)
+            is_part = function in _FLAT_BEYOND and not is_torchs(type(module))
             if is_part or _own_function(module):
                 return
         self._count(name, function, x)

@@ -113,19 +113,15 @@ class _Board:
             args = []
             for value, index, among in incoming[name]:
                 if index is not None:
-                    value = add(
-                        f"{name}:pick",
-                        Node(helper("pick"), (value, Constant(index), Constant(among))),
-                    )
-                args.append(
-                    add(f"{name}:move", Node(data["move"], (value,))) if "move" in data else value
-                )
+                    choice = value, Constant(index), Constant(among)
+                    value = add(f"{name}:pick", Node(helper("pick"), choice))
+                if "move" in data:
+                    value = add(f"{name}:move", Node(data["move"], (value,)))
+                args.append(value)
             nodes[name] = Node(data["target"], tuple(args))
-        last = (
-            self.outputs[0]
-            if len(self.outputs) == 1
-            else add("outputs", Node(helper("outputs"), tuple(self.outputs)))
-        )
+        last = self.outputs[0]
+        if len(self.outputs) > 1:
+            last = add("outputs", Node(helper("outputs"), tuple(self.outputs)))
         return Wiring(nodes, tuple(range(len(self.inputs))), last)
 
 # %% ../../nbs/graph/builder.ipynb #be842a57
@@ -267,11 +263,10 @@ class Graph(Network):
 
     def to_networkx(self) -> "nx.MultiDiGraph[str]":
         """A copy of the graph. Nodes have a `module`; edges a `position` and an `output`."""
-        dag: nx.MultiDiGraph[str] = nx.MultiDiGraph()
-        dag.add_nodes_from(
-            (name, {"module": self.get_module_for_nodes(name)}) for name in self._board.dag
-        )
-        dag.add_edges_from(self._board.dag.edges(data=True))
+        dag = self._board.dag.copy()
+        for name, data in dag.nodes(data=True):
+            data.clear()
+            data["module"] = self.get_module_for_nodes(name)
         return dag
 
     def apply_on_graph(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from .define import as_module, entries_of, passed_input
-from .executor import Wired, fetch, is_open, locate, plan_of, wiring_of
+from .define import as_module, entries_of, keyed_inputs, passed_input
+from .executor import Wired, fetch, is_open, plan_of, wiring_of
 from .layers import own_tensors, slots
 from .names import short_kind
 from .structure import MAX_DEPTH, Argument, Source, unique_name
@@ -43,13 +43,11 @@ def as_dict(network: Wired) -> dict[str, tuple[Any, Any]]:
     plan_of(network)
     graph: dict[str, tuple[Any, Any]] = {}
     for name, node in wiring_of(network).nodes.items():
-        *folders, key = node.target
-        module = (
-            _Attribute(fetch(network, tuple(folders)), key)
-            if node.reads
-            else getattr(*locate(network, name))
-        )
-        keyed = {key: ref(source) for key, source in (*enumerate(node.args), *node.kwargs.items())}
+        if node.reads:
+            module: nn.Module = _Attribute(fetch(network, node.target[:-1]), node.target[-1])
+        else:
+            module = fetch(network, node.target)
+        keyed = {key: ref(source) for key, source in node.inputs.items()}
         graph[name] = module, keyed if node.kwargs else list(keyed.values())
     if graph and wiring_of(network).output != next(reversed(graph)):
         graph[unique_name("output", graph)] = nn.Identity(), [ref(wiring_of(network).output)]
@@ -130,10 +128,9 @@ def iter_nodes(graph: Any) -> Iterator[tuple[str, tuple[Any, Any]]]:
         raise ValueError(f"The left-out node {reader!r} is in a cycle. Change its input.")
 
     for name, (node, inputs) in entries.items():
-        if node is not None and isinstance(inputs, Mapping):
-            yield name, (node, {key: spelled(ref, name) for key, ref in inputs.items()})
-        elif node is not None:
-            yield name, (node, [spelled(ref, name) for ref in ([-1] if inputs is None else inputs)])
+        if node is not None:
+            refs = {key: spelled(ref, name) for key, ref in keyed_inputs(inputs).items()}
+            yield name, (node, refs if isinstance(inputs, Mapping) else list(refs.values()))
 
 # %% ../../nbs/graph/dicts.ipynb #6bd64e71
 class Boxed(nn.Module):

@@ -18,12 +18,12 @@ from torch import nn
 
 from ..core.arguments import nearest_hint
 from .copies import stand_in
-from .define import Outputs, adopt, check_paths
+from .define import Outputs, adopt, check_paths, output_paths, pack_outputs
 from .executor import Wired, WiredT, draft, fetch, is_open, wire, wiring_of
 from .flatten import flatten
 from .functions import as_layer, class_of
-from .layers import IN_PLACE, Call, Pack, Plumbing, kind_of, own_tensors, slots
-from .select import Selector, Site, out_of_reach, outermost, select
+from .layers import IN_PLACE, Call, Plumbing, kind_of, own_tensors, slots
+from .select import Selector, Site, as_list, out_of_reach, outermost, select
 from .shapes import ShapeCheck
 from .structure import Constant, Node, Source, Wiring, split_path, unique_name
 
@@ -79,7 +79,7 @@ def _set_nodes(network: Wired, nodes: Mapping[str, Node]) -> None:
 
 def _check_not_group(site: Site) -> None:
     if is_open(site.owner) and site.node is None:
-        targets = (node.target for node in wiring_of(site.owner).nodes.values() if not node.reads)
+        targets = wiring_of(site.owner).calls.values()
         if any(target[: len(site.target)] == site.target for target in targets):
             raise ValueError(
                 f"{site.path!r} only groups other nodes. Select those: '{site.path}/*'."
@@ -90,26 +90,15 @@ def _finish(network: WiredT, sites: list[Site]) -> WiredT:
     """Plan the edited networks again."""
     for owner in {id(owner): owner for site in sites for owner, _ in site.scopes}.values():
         wiring = wiring_of(owner)
-        modules = {
-            name: fetch(owner, node.target) for name, node in wiring.nodes.items() if not node.reads
-        }
-        check_paths(wiring, modules, "")
-        uses = [source for node in wiring.nodes.values() for source in node.sources]
+        check_paths(owner, wiring)
+        modules = {name: fetch(owner, target) for name, target in wiring.calls.items()}
+        layers = {name for name, module in modules.items() if not isinstance(module, Call)}
+        uses = wiring.uses
         for name, module in modules.items():
             # `out += skip` would overwrite a value that a new layer may need for its gradient.
             if isinstance(module, Call) and module.inplace and module.function in IN_PLACE:
                 first = wiring.nodes[name].args[0]
-                is_result = (
-                    isinstance(first, str)
-                    and first in modules
-                    and not isinstance(modules[first], Call)
-                )
-                if (
-                    is_result
-                    and uses.count(first) == 1
-                    and first != wiring.output
-                    and name in [*uses, wiring.output]
-                ):
+                if first in layers and uses.count(first) == 1 and name in uses:
                     module.function, module.inplace = IN_PLACE[module.function], False
         wire(owner, wiring)
     return network
@@ -118,15 +107,14 @@ def _finish(network: WiredT, sites: list[Site]) -> WiredT:
 def replace(network: WiredT, which: Selector, new: Replacement, check: ShapeCheck) -> WiredT:
     """See `Network.replace`."""
     sites = _matches(network := stand_in(network), which)
-    tied: dict[int, nn.Module] = {}
+    tied: dict[nn.Module, nn.Module] = {}
     made = []
     for site in reversed(sites):
         _check_not_group(site)
-        made.append(
-            tied[id(site.module)] if id(site.module) in tied else _make(new, site, network, check)
-        )
+        is_tied = site.module in tied
+        made.append(tied[site.module] if is_tied else _make(new, site, network, check))
         if next(site.module.parameters(), None) is not None:
-            tied[id(site.module)] = made[-1]
+            tied[site.module] = made[-1]
     for site, module in zip(sites, reversed(made), strict=True):
         if site.node is None or not is_open(owner := site.owner):
             _put(site, module)
@@ -137,15 +125,9 @@ def replace(network: WiredT, which: Selector, new: Replacement, check: ShapeChec
         if isinstance(site.module, Call):
             # The old function's settings mean nothing to the new module.
             node = Node(node.target, *_data_sources(site.module, node, owner))
-        stays = (
-            name
-            for name, other in nodes.items()
-            if other.target == node.target and name != site.node
-        )
-        moving = {
-            other.node for other in sites if other.owner is owner and id(other.module) in tied
-        }
-        if set(stays) - moving:
+        sharing = {name for name, other in nodes.items() if other.target == node.target}
+        moving = {other.node for other in sites if other.owner is owner and other.module in tied}
+        if sharing - moving - {site.node}:
             node = dataclasses.replace(node, target=_adopt_beside(site, site.node, module))
         else:
             _put(site, module)
@@ -155,7 +137,7 @@ def replace(network: WiredT, which: Selector, new: Replacement, check: ShapeChec
 
 # %% ../../nbs/graph/edit.ipynb #a468583a
 def _matches(network: Wired, which: Selector) -> list[Site]:
-    which = which if isinstance(which, str) or not isinstance(which, Iterable) else [*which]
+    which = as_list(which)
     sites = outermost(network, which)
     if left := out_of_reach(network, which):
         raise ValueError(
@@ -171,8 +153,7 @@ def _expose_result(site: Site, owner: Wired, name: str) -> None:
     wiring = wiring_of(owner)
     node = wiring.nodes[name]
     in_place = getattr(site.module, "inplace", False) or "inplace" in node.kwargs
-    is_read = any(name in other.sources for other in wiring.nodes.values()) or wiring.output == name
-    if in_place and node.args and not is_read:
+    if in_place and node.args and name not in wiring.uses:
         move, names = partial(_moved, {node.args[0]: name}), list(wiring.nodes)
         later = {key: wiring.nodes[key].rewired(move) for key in names[names.index(name) + 1 :]}
         nodes = {**wiring.nodes, **later}
@@ -190,9 +171,8 @@ def _data_sources(
 
 def _is_data(source: Source, owner: Wired) -> bool:
     node = wiring_of(owner).nodes.get(source) if isinstance(source, str) else None
-    return not isinstance(source, Constant) and not (
-        node and node.reads and node.target[-1] == "training"
-    )
+    is_mode = node and node.reads and node.target[-1] == "training"
+    return not (is_mode or isinstance(source, Constant))
 
 
 def _adopt_beside(site: Site, name: str, module: nn.Module) -> tuple[str, ...]:
@@ -281,10 +261,7 @@ def remove(network: WiredT, which: Selector, check: ShapeCheck) -> WiredT:
 # %% ../../nbs/graph/edit.ipynb #9f73c238
 def cut(network: WiredT, at: Outputs) -> WiredT:
     """See `Network.cut`."""
-    paths = (
-        [at] if isinstance(at, str) else list(at.values() if isinstance(at, Mapping) else at or ())
-    )
-    if not paths:
+    if not (paths := output_paths(at)):
         raise ValueError("Give the path to cut at, or a list or dict of paths.")
     flat, aliases = flatten(network)
     flat, ends = stand_in(flat), [_cut_point(path, flat, aliases) for path in paths]
@@ -298,10 +275,8 @@ def cut(network: WiredT, at: Outputs) -> WiredT:
             copies.append(name := unique_name(f"{end}:copy", dict(items)))
             after = next((place + 1 for place, (other, _) in enumerate(items) if other == end), 0)
             items.insert(after, (name, Node(adopt(flat, "copy", _Copy()), (end,))))
-        nodes, pack = dict(items), Pack(dict, at) if isinstance(at, Mapping) else Pack()
-        nodes[output := unique_name("outputs", nodes)] = Node(
-            adopt(flat, "outputs", pack), tuple(copies)
-        )
+        nodes = dict(items)
+        output = pack_outputs(flat, nodes, at, copies)
     wire(flat, Wiring(nodes, wiring_of(flat).inputs, output))
     return flat
 
@@ -329,7 +304,7 @@ def _needed(wiring: Wiring, ends: list[Source]) -> dict[str, Node]:
         found = (split_path(source, wiring.nodes) for source in sources if isinstance(source, str))
         return {pair[0] for pair in found if pair}
 
-    read = owners([wiring.output, *(s for node in wiring.nodes.values() for s in node.sources)])
+    read = owners(wiring.uses)
     needed, started = owners(ends), False
     for name, node in reversed(list(wiring.nodes.items())):
         started = started or name in needed

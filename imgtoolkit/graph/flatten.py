@@ -47,15 +47,14 @@ def flatten(
     nodes: dict[str, Node] = {}
     aliases: dict[Source, Source] = {}
     taken = set(wiring.nodes)
-    for step in plan_of(network).steps:
-        node = wiring.nodes[step.name].rewired(partial(_follow, aliases=aliases))
+    for step in plan_of(network).instructions:
+        node = step.node.rewired(partial(_follow, aliases=aliases))
         child = None if node.reads else fetch(network, node.target)
         if max_levels == 0 or not is_open(child) or keep(child):
             nodes[step.name], aliases[step.name] = node, step.name
             continue
         inner, inner_aliases = flatten(child, max_levels - 1, keep)
-        lifted: dict[Source, Source] = {Argument(at): source for at, source in enumerate(node.args)}
-        lifted |= {Argument(key): source for key, source in node.kwargs.items()}
+        lifted: dict[Source, Source] = {Argument(key): x for key, x in node.inputs.items()}
         for name, part in wiring_of(inner).nodes.items():
             path = lifted[name] = unique_name(f"{step.name}/{name}", taken)
             taken.add(path)

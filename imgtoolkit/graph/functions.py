@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .layers import Call
+from .layers import Call, own_methods
 from .names import bare
 from .structure import Constant, Node
 
@@ -68,8 +68,7 @@ def _called_names(code: CodeType) -> Iterator[str]:
 
 def classes_inside(module: nn.Module) -> set[type[nn.Module]]:
     """The classes whose functions the code of `module` itself may call."""
-    own = (cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
-    functions = [method for cls in own for name, method in vars(cls).items() if name != "__init__"]
+    functions = own_methods(module)
     held = [value for value in vars(module).values() if inspect.isroutine(value)]
     if isinstance(module, Call):
         functions, held = [] if class_of(module.function) else [module.function], []

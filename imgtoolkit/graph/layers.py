@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['IN_PLACE', 'Add', 'Mul', 'Concat', 'Call', 'Plumbing', 'Pack', 'Port', 'Holder', 'slots', 'own_tensors', 'own_names',
-           'is_layer', 'kind_of']
+           'is_torchs', 'own_methods', 'is_layer', 'kind_of']
 
 # %% ../../nbs/graph/layers.ipynb #abbc99a3
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -96,10 +97,10 @@ class Call(nn.Module):
         # A module's method needs that module's weights to be trained, saved and moved.
         if isinstance(owner := getattr(function, "__self__", None), nn.Module):
             self.owner = owner
-        named = function if isinstance(function, str) else getattr(function, "func", function)
-        self.name: str = (
-            named if isinstance(named, str) else getattr(named, "__name__", type(named).__name__)
-        )
+        named = getattr(function, "func", function)
+        self.name: str = getattr(named, "__name__", type(named).__name__)
+        if isinstance(function, str):
+            self.name = function
         self.inplace = any(function is other for other in (*IN_PLACE, operator.setitem)) or (
             self.name.endswith("_") and not self.name.endswith("__")
         )
@@ -175,9 +176,23 @@ def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers  # noqa: SLF001
 
 
-def own_names(module: nn.Module) -> list[str]:
+def own_names(module: nn.Module) -> Collection[str]:
     """The names of `module`'s children, parameters and buffers."""
-    return [name for held in (slots(module), *own_tensors(module)) for name in held]
+    return ChainMap(slots(module), *own_tensors(module))
+
+
+def is_torchs(thing: object) -> bool:
+    """Whether a class, its instance or a function was defined by torch."""
+    return str(getattr(thing, "__module__", "")).startswith("torch.")
+
+
+def own_methods(module: nn.Module) -> list[Any]:
+    """The functions that the classes of `module` add to torch's, and that a pass may run."""
+    classes = (cls for cls in type(module).__mro__ if not is_torchs(cls))
+    members = (
+        member for cls in classes for name, member in vars(cls).items() if name != "__init__"
+    )
+    return [member for member in members if hasattr(member, "__code__")]
 
 # %% ../../nbs/graph/layers.ipynb #2fe773e5
 def is_layer(module: nn.Module) -> bool:
@@ -185,11 +200,8 @@ def is_layer(module: nn.Module) -> bool:
     bases = (cls for cls in type(module).__mro__ if cls not in _CONTAINERS)
     derived = any(cls.__module__.startswith(("torch.nn.modules", "torch.jit")) for cls in bases)
     is_network = "_wiring" in vars(module)
-    return (
-        derived
-        or isinstance(module, Call)
-        or not (is_network or any(True for _ in module.children()))
-    )
+    is_childless = next(module.children(), None) is None
+    return derived or isinstance(module, Call) or (is_childless and not is_network)
 
 
 def kind_of(module: nn.Module) -> str:

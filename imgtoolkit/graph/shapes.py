@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..core.params import group_by_key
 from ..core.rng import preserve_rng
 from .copies import unwrap
 from imgtoolkit.graph.examples import (
@@ -24,6 +25,7 @@ from imgtoolkit.graph.examples import (
     batch_size,
     for_trial,
     is_weightless,
+    one_or_many,
     sample_shapes,
     shapes_text,
     tensors_in,
@@ -42,12 +44,9 @@ class Trial:
 
 
 def _names(module: nn.Module) -> dict[int, list[str]]:
-    names: dict[int, list[str]] = {}
     if is_open(module):
-        for step in plan_of(module).steps:
-            if not step.reads:
-                names.setdefault(id(fetch(module, step.target)), []).append(step.name)
-        return names
+        calls = (step for step in plan_of(module).instructions if not step.node.reads)
+        return group_by_key((id(fetch(module, step.node.target)), step.name) for step in calls)
     return {id(part): [name.replace(".", "/")] for name, part in module.named_modules()}
 
 
@@ -155,8 +154,7 @@ class ShapeCheck:
         if path not in before.inputs:
             why = f"the example fails in {before.failed_at!r}" if before.error else "it never runs"
             raise ValueError(f"{path!r} has no shapes: {why}.") from before.error
-        found = before.inputs[path], before.outputs.get(path, [])
-        return Shapes(*(each[0] if len(each) == 1 else tuple(each) or None for each in found))
+        return Shapes(one_or_many(before.inputs[path]), one_or_many(before.outputs.get(path, [])))
 
     def verify(self, edited: Wired, verb: str, edits: dict[str, str]) -> None:
         """Raise if `edited` fails on the example, or warn if it fails on a guess."""

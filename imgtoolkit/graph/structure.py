@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_DEPTH', 'Source', 'Argument', 'Constant', 'Node', 'Wiring', 'split_path', 'unique_name', 'producers', 'run_order',
-           'Step', 'Plan', 'make_plan']
+           'Instruction', 'Plan', 'make_plan']
 
 # %% ../../nbs/graph/structure.ipynb #0acf7e2a
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -47,6 +47,11 @@ class Node:
     def sources(self) -> tuple[Source, ...]:
         return (*self.args, *self.kwargs.values())
 
+    @property
+    def inputs(self) -> dict[int | str, Source]:
+        """The sources by position or keyword."""
+        return dict([*enumerate(self.args), *self.kwargs.items()])
+
     def rewired(self, change: Callable[[Source], Source]) -> "Node":
         """This node with `change` applied to each source."""
         kwargs = {key: change(source) for key, source in self.kwargs.items()}
@@ -64,6 +69,16 @@ class Wiring:
     inputs: tuple[int | str, ...]
     output: Source
     left_out: tuple[tuple[str, Source], ...] = ()
+
+    @property
+    def calls(self) -> dict[str, tuple[str, ...]]:
+        """The target of each node that calls a module."""
+        return {name: node.target for name, node in self.nodes.items() if not node.reads}
+
+    @property
+    def uses(self) -> list[Source]:
+        """Every value that a node reads, as often as it is read, and the output."""
+        return [*(source for node in self.nodes.values() for source in node.sources), self.output]
 
     def rewired(self, change: Callable[[Source], Source]) -> "Wiring":
         """This wiring with `change` applied to each source and to the output."""
@@ -122,12 +137,11 @@ def run_order(wiring: Wiring, prefix: str = "") -> list[str]:
     return list(done)
 
 # %% ../../nbs/graph/structure.ipynb #105f14ae
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One node, with its sources as slots. `taps` are (inner path, slot) of a nested network."""
 
     name: str
-    target: tuple[str, ...]
-    reads: bool
+    node: Node
     args: tuple[int, ...]
     kwargs: tuple[tuple[str, int], ...]
     slot: int
@@ -138,7 +152,7 @@ class Step(NamedTuple):
 class Plan(NamedTuple):
     """The slots are the positional arguments, then the `keywords`, then `blanks`."""
 
-    steps: tuple[Step, ...]
+    instructions: tuple[Instruction, ...]
     n_args: int
     keywords: tuple[str, ...]
     blanks: tuple[Any, ...]
@@ -155,31 +169,20 @@ def make_plan(wiring: Wiring, prefix: str = "") -> Plan:
     last_use: dict[Source, str] = {}
     for name in order:
         last_use |= dict.fromkeys((*wiring.nodes[name].sources, name), name)
-    taps: dict[str, list[tuple[str, int]]] = {name: [] for name in order}
-    frees: dict[str, list[int]] = {name: [] for name in order}
+    taps: dict[str, tuple[tuple[str, int], ...]] = dict.fromkeys(order, ())
+    frees: dict[str, tuple[int, ...]] = dict.fromkeys(order, ())
     for source in dict.fromkeys([*last_use, wiring.output]):
         slot = slots.setdefault(source, len(slots))
         if source != wiring.output:
-            frees[last_use[source]].append(slot)
+            frees[last_use[source]] += (slot,)
         found = split_path(source, wiring.nodes) if isinstance(source, str) else None
         if found and found[1] is not None:
-            taps[found[0]].append((found[1], slot))
+            taps[found[0]] += ((found[1], slot),)
     steps = []
     for name in order:
         node = wiring.nodes[name]
         args = tuple(slots[source] for source in node.args)
         kwargs = tuple((key, slots[source]) for key, source in node.kwargs.items())
-        steps.append(
-            Step(
-                name,
-                node.target,
-                node.reads,
-                args,
-                kwargs,
-                slots[name],
-                tuple(taps[name]),
-                tuple(frees[name]),
-            )
-        )
+        steps.append(Instruction(name, node, args, kwargs, slots[name], taps[name], frees[name]))
     blanks = tuple(source.value if isinstance(source, Constant) else None for source in slots)
     return Plan(tuple(steps), n_args, keywords, blanks[len(keys) :], slots[wiring.output])

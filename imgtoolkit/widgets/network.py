@@ -22,9 +22,9 @@ from torch.nn.parameter import is_lazy
 from ..analysis.layer_health import health_values
 from ..core.arguments import nearest_hint
 from ..diagram.captions import facts
-from ..diagram.diagram import Diagram, depth_of, outline_of
+from ..diagram.diagram import Diagram, outline_of
 from ..diagram.flowchart import shorten
-from ..diagram.outline import Layer, Outline
+from ..diagram.outline import Layer, Outline, parents_under
 from ..diagram.painter import FlopsPainter, Painter
 from ..diagram.values import Homes, LayerValues, Shading
 from ..engine.readings import LayerReading
@@ -172,7 +172,7 @@ class NetworkExplorer(Panel):
 
     @traitlets.validate("depth")
     def _limit_depth(self, proposal: Any) -> int:
-        return min(int(proposal["value"]), depth_of(self._outline.root))
+        return min(int(proposal["value"]), self._outline.root.depth)
 
     @traitlets.validate("color_by")
     def _check_color(self, proposal: Any) -> Any:
@@ -251,16 +251,13 @@ class NetworkExplorer(Panel):
             )
             self._layers = {layer.path: layer for layer in self._outline.root.walk()}
             self._texts.clear()
-            self._parents = {
-                child.path: layer.path
-                for layer in self._layers.values()
-                for child in layer.children
-            }
+            parents = parents_under(self._outline.root)
+            self._parents = {child.path: parent.path for child, parent in parents.items()}
             self.selected = self.selected if self.selected in self._layers else None
             opened = self._layers.get(self.opened)
             self.opened = self.opened if opened and opened.children else ""
             self.depth, self._drawing = self.depth, object()
-            levels = [(str(n), n) for n in range(1, depth_of(self._outline.root) + 1)]
+            levels = [(str(n), n) for n in range(1, self._outline.root.depth + 1)]
             self._controls["depth"].options = [("overview", 0), *levels]
 
     def _offer_colors(self) -> None:

@@ -14,6 +14,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from ...core.params import group_by_key
 from .trace import Untraceable, trace
 from ..copies import has_hooks, shallow_copy, stand_in
 from ..define import adopt, define
@@ -54,9 +55,8 @@ def _mirror(module: nn.Module, cls: type[Wired]) -> Wired:
 # %% ../../../nbs/graph/capture/convert.ipynb #071d8f50
 def _registered(module: nn.Module) -> bool:
     cls = next(cls for cls in type(module).__mro__ if cls in to_graph.registry)
-    return cls not in (object, nn.Sequential, Wired) and type(module).forward is getattr(
-        cls, "forward", None
-    )
+    keeps_forward = type(module).forward is getattr(cls, "forward", None)
+    return keeps_forward and cls not in (object, nn.Sequential, Wired)
 
 
 def _declared_wiring(module: nn.Module, network: Wired) -> Wiring:
@@ -74,9 +74,8 @@ def _declared_wiring(module: nn.Module, network: Wired) -> Wiring:
 
 def _chain_wiring(module: nn.Module) -> Wiring:
     sources: list[Source] = [Argument(0), *slots(module)]
-    nodes = {
-        key: Node((key,), (source,)) for key, source in zip(slots(module), sources, strict=False)
-    }
+    links = zip(slots(module), sources, strict=False)
+    nodes = {key: Node((key,), (source,)) for key, source in links}
     return Wiring(nodes, (0,), sources[-1])
 
 # %% ../../../nbs/graph/capture/convert.ipynb #a14f6949
@@ -103,41 +102,25 @@ class _Capture:
             raise Untraceable("is that of a single layer")
         else:
             network = _mirror(module, self.cls)
-            wiring, helpers = trace(stand_in(module, meta=True, memo=self.twins), call)
-            targets = {name: adopt(network, name, helper) for name, helper in helpers.items()}
-            nodes = {
-                name: replace(node, target=targets.get(name, node.target))
-                for name, node in wiring.nodes.items()
-            }
-            wiring = replace(wiring, nodes=nodes)
+            wiring = trace(stand_in(module, meta=True, memo=self.twins), call, network)
         wire(network, wiring)
         return network
 
     def descend(self, network: Wired, levels: int) -> Wired:
         """Open those children of `network` that are only ever called, and always alike."""
-        calls: dict[tuple[str, ...], list[Node]] = {}
-        for node in wiring_of(network).nodes.values():
-            calls.setdefault(node.target, []).append(node)
-        called = {target for target, nodes in calls.items() if not nodes[0].reads}
-        overlapping = {
-            end
-            for target in called
-            for n in range(1, len(target))
-            if target[:n] in called
-            for end in (target, target[:n])
-        }
+        calls = group_by_key((node.target, node) for node in wiring_of(network).nodes.values())
+        called = set(wiring_of(network).calls.values())
+        nested = [(target[:n], target) for target in called for n in range(1, len(target))]
+        overlapping = {end for pair in nested if pair[0] in called for end in pair}
         for target, nodes in calls.items() if levels else ():
-            if (
-                target in overlapping
-                or any(node.reads for node in nodes)
-                or len(set(map(_signature, nodes))) > 1
-            ):
+            is_alike = len(set(map(_signature, nodes))) == 1
+            if target in overlapping or any(node.reads for node in nodes) or not is_alike:
                 continue
             try:
                 child = self.open(fetch(network, target), nodes[0])
             except Untraceable:
                 continue
-            if set(wiring_of(child).inputs) == {*range(len(nodes[0].args)), *nodes[0].kwargs}:
+            if set(wiring_of(child).inputs) == set(nodes[0].inputs):
                 graft(network, target, self.descend(child, levels - 1))
         return network
 

@@ -19,7 +19,8 @@ import torch
 from torch import fx, nn
 
 from ...core.rng import get_rng_state, preserve_rng
-from ..layers import IN_PLACE, Call, Pack, slots
+from ..define import adopt
+from ..layers import IN_PLACE, Call, Pack, own_methods, slots
 from ..structure import Argument, Constant, Node, Source, Wiring, unique_name
 
 # %% ../../../nbs/graph/capture/trace.ipynb #d5e7aa96
@@ -138,9 +139,8 @@ class _Tracer(fx.Tracer):
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if threading.get_ident() != self.thread:
             return forward(*args, **kwargs)
-        if any(
-            isinstance(value, list | dict) for value in (*args, *kwargs.values())
-        ) and _may_edit_lists(m):
+        gets_lists = any(isinstance(value, list | dict) for value in (*args, *kwargs.values()))
+        if gets_lists and _may_edit_lists(m):
             raise Untraceable("passes a list or dict to a module that may change it")
         return super().call_module(m, forward, args, kwargs)
 
@@ -186,12 +186,9 @@ class _Tracer(fx.Tracer):
 
 def _may_edit_lists(module: nn.Module) -> bool:
     editors = {"append", "extend", "insert", "pop", "update", "clear", "reverse", "sort", "remove"}
-    own = (cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
-    methods = (method for cls in own for name, method in vars(cls).items() if name != "__init__")
     return any(
         step.argval in editors or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")
-        for method in methods
-        if hasattr(method, "__code__")
+        for method in own_methods(module)
         for step in dis.get_instructions(method)
         if step.opname != "LOAD_CONST"
     )
@@ -247,21 +244,20 @@ _MODES_DIFFER = "runs different steps in train and eval mode"
 
 
 class _Reader:
-    """Builds wiring from a train-mode and an eval-mode trace."""
+    """Builds wiring from a train-mode and an eval-mode trace. New modules go into `network`."""
 
-    def __init__(self, taken: set[str]) -> None:
+    def __init__(self, network: nn.Module) -> None:
+        self.network, self.taken = network, set(slots(network))
         self.nodes: dict[str, Node] = {}
-        self.helpers: dict[str, nn.Module] = {}
         self.sources: dict[fx.Node, Source] = {}
-        self.taken = taken
 
     def add(self, name: str, node: Node, helper: nn.Module | None = None) -> str:
         if helper is not None or node.reads or name in self.nodes:
             name = unique_name(name, self.taken)
+        if helper is not None:
+            node = replace(node, target=adopt(self.network, name, helper))
         self.taken.add(name)
         self.nodes[name] = node
-        if helper is not None:
-            self.helpers[name] = helper
         return name
 
     def source(self, train: Any, other: Any) -> Source:
@@ -292,13 +288,12 @@ class _Reader:
         if len(items(train)) != len(items(other)) or (keys and keys != list(other)):
             raise Untraceable(_MODES_DIFFER)
         parts = tuple(map(self.source, items(train), items(other)))
-        pack = Pack(
-            next(kind for kind in (list, dict, slice, tuple) if isinstance(train, kind)), keys
-        )
+        kind = next(kind for kind in (list, dict, slice, tuple) if isinstance(train, kind))
+        pack = Pack(kind, keys)
         values = [part.value for part in parts if isinstance(part, Constant)]
         if len(values) == len(parts):
             return Constant(pack.forward(*values))
-        return self.add(pack.kind.__name__, Node((), parts), pack)
+        return self.add(kind.__name__, Node((), parts), pack)
 
     def read(self, train: fx.Node, other: fx.Node) -> Source:
         steps = [
@@ -309,34 +304,28 @@ class _Reader:
         if train.op == "placeholder":
             return Argument(train.meta["key"])
         args = tuple(map(self.source, train.args, other.args))
-        node = Node(
-            (),
-            args,
-            {key: self.source(train.kwargs[key], other.kwargs[key]) for key in train.kwargs},
-        )
+        kwargs = {key: self.source(train.kwargs[key], other.kwargs[key]) for key in train.kwargs}
         if train.op == "output":
             return args[0]
         if train.op in ("call_module", "get_attr"):
             if not train.target:
                 raise Untraceable("calls itself")
             target = tuple(str(train.target).split("."))
-            return self.add(
-                "/".join(target), replace(node, target=target, reads=train.op == "get_attr")
-            )
+            return self.add("/".join(target), Node(target, args, kwargs, train.op == "get_attr"))
         call = Call(train.target)
         plain = IN_PLACE[train.target].__name__ if train.target in IN_PLACE else call.name
-        return self.add(plain.strip("_"), node, call)
+        return self.add(plain.strip("_"), Node((), args, kwargs), call)
 
 
-def trace(module: nn.Module, call: Node) -> tuple[Wiring, dict[str, nn.Module]]:
-    """Wiring for `module` when called as in `call`, and the new modules that some nodes need.
+def trace(module: nn.Module, call: Node, network: nn.Module) -> Wiring:
+    """Wiring for `module` when called as in `call`. `network` gets the modules for its functions.
 
     Tracing may change `module`: pass a stand-in.
     """
     train, other = (_trace_once(module, call, training) for training in (True, False))
     if len(train.nodes) != len(other.nodes):
         raise Untraceable(_MODES_DIFFER)
-    reader = _Reader(set(slots(module)))
+    reader = _Reader(network)
     for pair in zip(train.nodes, other.nodes, strict=True):
         output = reader.sources[pair[0]] = reader.read(*pair)
-    return Wiring(reader.nodes, (*range(len(call.args)), *call.kwargs), output), reader.helpers
+    return Wiring(reader.nodes, tuple(call.inputs), output)
