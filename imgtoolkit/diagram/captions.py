@@ -14,8 +14,8 @@ from itertools import groupby
 from .blocks import Stages, is_dense
 from .flowchart import shorten
 from .outline import GENERIC_KINDS, Layer, Outline
-from ..graph.examples import shapes_text
 from ..graph.names import function_label
+from ..graph.shapes import shapes_text
 
 # %% ../../nbs/diagram/captions.ipynb #51e07b0f
 def count_text(count: float) -> str:

@@ -21,14 +21,13 @@ from ..core.devices import DTYPES
 from .captions import Wording
 from .dot import Drawing
 from .flowchart import Box, shorten, text_width
-from .outline import Layer, Outline
+from .outline import Layer, Outline, layer_table
 from .painter import FlopsPainter, Painter, ParamsPainter, TimePainter
 from .paper import PaperWording, restyled
 from .record import record
 from .sketch import outline_of_wiring
-from .table import layer_table
 from .timing import record_times
-from .values import Homes, Shading
+from .values import LayerIndex, Shading
 from .values import LayerValues as LayerValues
 from ..graph.copies import check_model, unwrap
 from ..graph.executor import Wired
@@ -95,7 +94,7 @@ class Diagram(Drawing):
         super().__init__(panels, painter.legend(), notes=notes, dark=style == "paper", **view)
         self._shading: Shading | None = None
         if isinstance(color_by, LayerValues):
-            self._homes, self._plain_notes = Homes(self._outline), self._notes
+            self._index, self._plain_notes = LayerIndex(self._outline), self._notes
             self._shade(color_by)
 
     @cached_property
@@ -129,7 +128,7 @@ class Diagram(Drawing):
     def worst_twin(self, path: str) -> Layer:
         """Of the equal layers that the box at `path` stands for, the one whose value it shows."""
         name = self.worst(path)
-        holders = set() if name is None else set(self._homes[name])
+        holders = set() if name is None else set(self._index[name])
         found = (twin for twin in self._twins[path] if not holders.isdisjoint(twin.walk()))
         return next(found, self.drawn[path])
 
@@ -145,7 +144,7 @@ class Diagram(Drawing):
         return [layer for path in paths for twin in self._twins[path] for layer in twin.walk()]
 
     def _shade(self, values: LayerValues) -> None:
-        self._shading = Shading(values, self._homes)
+        self._shading = Shading(values, self._index)
         self.legend = self._shading.bands.legend
         worst = {"high": "highest", "low": "lowest", "both": "most extreme"}[values.worst]
         folded = "their sum" if values.scale == "share" else f"the {worst}, and where it is"

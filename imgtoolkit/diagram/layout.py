@@ -13,8 +13,16 @@ from typing import Any
 
 import pydot
 
-from .flowchart import Box, Flowchart, add_chart, text_width
-from .scene import Placed, Point, Scene, run_graphviz
+from imgtoolkit.diagram.flowchart import (
+    Box,
+    Flowchart,
+    Placed,
+    Point,
+    Scene,
+    add_chart,
+    run_graphviz,
+    text_width,
+)
 
 # %% ../../nbs/diagram/layout.ipynb #beed2723
 _GAP, _HEAD = 15, 5.5

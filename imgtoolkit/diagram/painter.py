@@ -13,10 +13,10 @@ from itertools import pairwise
 
 from .blocks import Blocks, links
 from .captions import Wording, count_text, facts, time_text
-from .dot import Panel
+from .dot import Subfigure
 from .flowchart import MAX_CLUSTER_DEPTH, Box, Flowchart, fits, shorten
 from .outline import Layer, Outline
-from ..graph.examples import Shape, shapes_text
+from ..graph.shapes import Shape, shapes_text
 from ..viz.colors import FAMILY_COLORS, SHARE_COLORS, ColorMap, share_band
 
 # %% ../../nbs/diagram/painter.ipynb #a0ce8ace
@@ -148,26 +148,28 @@ class Painter:
             for n, (source, ends) in enumerate(outside.items(), 1)
         ]
 
-    def panels(self, depth: int | None) -> list[Panel]:
+    def panels(self, depth: int | None) -> list[Subfigure]:
         """The overview and its blocks or, given `depth`, the flat view."""
         if depth is not None and self.scope.children:
-            return [Panel(*self.heading(), self._flat(depth))]
+            return [Subfigure(*self.heading(), self._flat(depth))]
         strip = self.blocks.overview() if self.scope.children else []
         distinct = [equals for equals in self.blocks.distinct(strip) if self.shows(equals[0])]
         if len(distinct) > MAX_PANELS:
             self.notes.append(f"{len(distinct) - MAX_PANELS} more kinds of block are folded away.")
         shown = distinct[:MAX_PANELS]
         panels = list(map(self._panel, self.wording.titles(shown), shown))
-        return [Panel(*self.heading(), self.chart(strip, self.scope)), *panels]
+        return [Subfigure(*self.heading(), self.chart(strip, self.scope)), *panels]
 
-    def _panel(self, title: str, equals: list[Layer]) -> Panel:
+    def _panel(self, title: str, equals: list[Layer]) -> Subfigure:
         # The first of a stage is often the odd one out in its widths, so the second is shown.
         block = equals[min(1, len(equals) - 1)]
         for unit, *twins in zip(*map(self.blocks.units, (block, *equals)), strict=False):
             self.twins[unit.path] = twins
         title += f" ×{len(equals)}" * (len(equals) > 1)
         remark = self.remark(block, equals)
-        return Panel(title, remark * (remark != title), self.chart(self.blocks.units(block), block))
+        return Subfigure(
+            title, remark * (remark != title), self.chart(self.blocks.units(block), block)
+        )
 
     def _opened(self, groups: _Groups, depth: int) -> Iterator[tuple[Layer, _Groups]]:
         for child in (groups[-1] if groups else self.scope).children:

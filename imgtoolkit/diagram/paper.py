@@ -15,11 +15,10 @@ from typing import Any
 from ..core.arguments import nearest_hint
 from .blocks import Stages, is_chain, is_dense
 from .captions import Wording, block_name, leaf_lines, new_shape
-from .outline import GENERIC_KINDS, Layer, Outline
-from .rewrite import copied, without
-from ..graph.examples import shapes_text
+from .outline import GENERIC_KINDS, Layer, Outline, copied, without
 from ..graph.names import bare, box_labels, function_label
 from ..graph.select import Selector, as_list
+from ..graph.shapes import shapes_text
 
 # %% ../../nbs/diagram/paper.ipynb #8062ab9a
 def _labels(layer: Layer) -> set[str]:
@@ -84,7 +83,7 @@ def restyled(
 # %% ../../nbs/diagram/paper.ipynb #ec44a3ea
 def _name(layer: Layer) -> str:
     name = layer.plain
-    if "call" in layer.lineage and not layer.is_function and layer.family == "other":
+    if "functioncall" in layer.lineage and not layer.is_function and layer.family == "other":
         name = _capitalised(layer.name)
     if "adaptive" in bare(layer.kind) and layer.outputs and set(layer.outputs[0][1:]) == {1}:
         name = f"Global {name.lower()}"

@@ -23,9 +23,8 @@ from ..core.params import group_by_key
 from ..core.rng import get_rng_state, preserve_rng, set_rng_state
 from ..core.state import set_training_modes
 from .outline import Lap, Outline
-from .record import Recorder
-from .stopwatch import Stopwatch, milliseconds, now
-from ..graph.examples import as_batches, batch_size, for_trial, is_weightless, tensors_in
+from .record import Recorder, Stopwatch, milliseconds, now
+from ..graph.shapes import as_batches, batch_size, for_trial, is_weightless, tensors_in
 
 # %% ../../nbs/diagram/timing.ipynb #64db0097
 BATCH_FOR_A_SHAPE = 16

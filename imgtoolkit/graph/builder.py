@@ -16,11 +16,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..core.arguments import check_number, nearest_hint
-from .define import adopt
+from .dicts import adopt
 from .executor import Wired, fetch
 from .layers import Pack, Plumbing, Port
 from .network import Network, to_module
-from .structure import Argument, Constant, Node, Plan, Source, Wiring, unique_name
+from imgtoolkit.graph.structure import (
+    Argument,
+    Constant,
+    ForwardPlan,
+    Node,
+    Source,
+    Wiring,
+    unique_name,
+)
 
 # %% ../../nbs/graph/builder.ipynb #cb6cc428
 class _Pick(Plumbing):
@@ -205,7 +213,7 @@ class Graph(Network):
         self.__class__ = Network  # type: ignore[assignment]
         self._wire(wiring, prefix)
 
-    def _checked_plan(self) -> Plan:
+    def _checked_plan(self) -> ForwardPlan:
         self.assert_graph_is_valid()
         return super()._checked_plan()
 

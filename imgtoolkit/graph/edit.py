@@ -17,13 +17,20 @@ import torch
 from torch import nn
 
 from ..core.arguments import nearest_hint
-from .copies import stand_in
-from .define import Outputs, adopt, check_paths, output_paths, pack_outputs
+from .copies import flatten, stand_in
+from .dicts import Outputs, adopt, check_paths, output_paths, pack_outputs
 from .executor import Wired, WiredT, draft, fetch, is_open, wire, wiring_of
-from .flatten import flatten
-from .functions import as_layer, class_of
-from .layers import IN_PLACE, Call, Plumbing, kind_of, own_tensors, slots
-from .select import Selector, Site, as_list, out_of_reach, outermost, select
+from .layers import IN_PLACE, FunctionCall, Plumbing, kind_of, own_tensors, slots
+from imgtoolkit.graph.select import (
+    Selector,
+    Site,
+    as_layer,
+    as_list,
+    class_of,
+    out_of_reach,
+    outermost,
+    select,
+)
 from .shapes import ShapeCheck
 from .structure import Constant, Node, Source, Wiring, split_path, unique_name
 
@@ -39,7 +46,7 @@ def _ask(function: Callable[..., Any], site: Site, check: ShapeCheck) -> Any:
     named |= {"shapes": check.shapes(site.path)} if "shapes" in needed else {}
     first = next(iter(parameters), None)
     old = site.module
-    if isinstance(old, Call) and site.node is not None and is_open(site.owner):
+    if isinstance(old, FunctionCall) and site.node is not None and is_open(site.owner):
         old = as_layer(old, wiring_of(site.owner).nodes[site.node])
     if unknown := [name for name in needed if name not in (first, *named)]:
         raise TypeError(
@@ -92,11 +99,11 @@ def _finish(network: WiredT, sites: list[Site]) -> WiredT:
         wiring = wiring_of(owner)
         check_paths(owner, wiring)
         modules = {name: fetch(owner, target) for name, target in wiring.calls.items()}
-        layers = {name for name, module in modules.items() if not isinstance(module, Call)}
+        layers = {name for name, module in modules.items() if not isinstance(module, FunctionCall)}
         uses = wiring.uses
         for name, module in modules.items():
             # `out += skip` would overwrite a value that a new layer may need for its gradient.
-            if isinstance(module, Call) and module.inplace and module.function in IN_PLACE:
+            if isinstance(module, FunctionCall) and module.inplace and module.function in IN_PLACE:
                 first = wiring.nodes[name].args[0]
                 if first in layers and uses.count(first) == 1 and name in uses:
                     module.function, module.inplace = IN_PLACE[module.function], False
@@ -122,7 +129,7 @@ def replace(network: WiredT, which: Selector, new: Replacement, check: ShapeChec
         _expose_result(site, owner, site.node)
         nodes = wiring_of(owner).nodes
         node = nodes[site.node]
-        if isinstance(site.module, Call):
+        if isinstance(site.module, FunctionCall):
             # The old function's settings mean nothing to the new module.
             node = Node(node.target, *_data_sources(site.module, node, owner))
         sharing = {name for name, other in nodes.items() if other.target == node.target}
@@ -163,7 +170,7 @@ def _expose_result(site: Site, owner: Wired, name: str) -> None:
 def _data_sources(
     module: nn.Module, node: Node, owner: Wired
 ) -> tuple[tuple[Source, ...], dict[str, Source]]:
-    if isinstance(module, Call) and class_of(module.function):
+    if isinstance(module, FunctionCall) and class_of(module.function):
         return node.sources[:1], {}
     kwargs = {key: value for key, value in node.kwargs.items() if _is_data(value, owner)}
     return tuple(arg for arg in node.args if _is_data(arg, owner)), kwargs

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..core.arguments import nearest_hint
 from .layers import Plumbing, slots
-from .structure import Instruction, Plan, Wiring, make_plan, split_path
+from .structure import ForwardPlan, Instruction, Wiring, make_plan, split_path
 
 # %% ../../nbs/graph/executor.ipynb #d53968b4
 def _blame(error: Exception, name: str, inputs: list[Any]) -> None:
@@ -49,12 +49,12 @@ class Wired(nn.Module):
         super().__init__()
         self.cache_activations = cache_activations
         self.cache: dict[str, Any] = {}
-        self._plan: Plan | None = None
+        self._plan: ForwardPlan | None = None
 
     def _wire(self, wiring: Wiring, prefix: str = "") -> None:
         self._plan, self._wiring = make_plan(wiring, prefix), wiring
 
-    def _checked_plan(self) -> Plan:
+    def _checked_plan(self) -> ForwardPlan:
         if self._plan is None:
             raise ValueError("This network has no nodes yet.")
         return self._plan
@@ -167,7 +167,7 @@ def is_wired(network: Wired) -> bool:
     return network._plan is not None  # noqa: SLF001
 
 
-def plan_of(network: Wired) -> Plan:
+def plan_of(network: Wired) -> ForwardPlan:
     """The steps of a forward pass. It is an error if the network is not complete."""
     return network._checked_plan()  # noqa: SLF001
 

@@ -16,14 +16,11 @@ from torch import nn
 from ..core.arguments import check_number
 from ..core.state import hold_off_hub_kernels
 from . import edit
-from .capture.convert import capture, required_call
-from .capture.trace import Untraceable
-from .copies import check_model, shallow_copy, unwrap
-from .define import Outputs, as_module, define, tree_key
-from .dicts import Boxed, as_dict, boxed
+from .capture import Untraceable, capture, required_call
+from .copies import check_model, flatten, shallow_copy, unwrap
+from .dicts import Boxed, Outputs, as_dict, as_module, boxed, define, tree_key
 from .edit import Replacement
 from .executor import Wired, blank, is_open, locate, node_paths
-from .flatten import flatten
 from .layers import Add, kind_of
 from .select import Selector, select
 from .shapes import ShapeCheck, example_of, remember

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_DEPTH', 'Source', 'Argument', 'Constant', 'Node', 'Wiring', 'split_path', 'unique_name', 'producers', 'run_order',
-           'Instruction', 'Plan', 'make_plan']
+           'Instruction', 'ForwardPlan', 'make_plan']
 
 # %% ../../nbs/graph/structure.ipynb #0acf7e2a
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -149,7 +149,7 @@ class Instruction(NamedTuple):
     frees: tuple[int, ...]
 
 
-class Plan(NamedTuple):
+class ForwardPlan(NamedTuple):
     """The slots are the positional arguments, then the `keywords`, then `blanks`."""
 
     instructions: tuple[Instruction, ...]
@@ -159,7 +159,7 @@ class Plan(NamedTuple):
     output: int
 
 
-def make_plan(wiring: Wiring, prefix: str = "") -> Plan:
+def make_plan(wiring: Wiring, prefix: str = "") -> ForwardPlan:
     """Order the nodes and assign the slots. `prefix` is only for error messages."""
     order = run_order(wiring, prefix)
     keywords = tuple(key for key in wiring.inputs if isinstance(key, str))
@@ -185,4 +185,4 @@ def make_plan(wiring: Wiring, prefix: str = "") -> Plan:
         kwargs = tuple((key, slots[source]) for key, source in node.kwargs.items())
         steps.append(Instruction(name, node, args, kwargs, slots[name], taps[name], frees[name]))
     blanks = tuple(source.value if isinstance(source, Constant) else None for source in slots)
-    return Plan(tuple(steps), n_args, keywords, blanks[len(keys) :], slots[wiring.output])
+    return ForwardPlan(tuple(steps), n_args, keywords, blanks[len(keys) :], slots[wiring.output])

@@ -26,7 +26,7 @@ from ..diagram.diagram import Diagram, outline_of
 from ..diagram.flowchart import shorten
 from ..diagram.outline import Layer, Outline, parents_under
 from ..diagram.painter import FlopsPainter, Painter
-from ..diagram.values import Homes, LayerValues, Shading
+from ..diagram.values import LayerIndex, LayerValues, Shading
 from ..engine.readings import LayerReading
 from ..graph.names import call_name
 from ..train.learner import Learner
@@ -205,7 +205,7 @@ class NetworkExplorer(Panel):
         if self.selected is None:
             return None
         layer, values = self._layers[self.selected], self._health()
-        if worst := values and Shading(values, Homes(self._outline)).reading(layer.walk()):
+        if worst := values and Shading(values, LayerIndex(self._outline)).reading(layer.walk()):
             return worst[0]
         call = call_name(layer.module or "", layer.call)
         return call if any(call in one.layers for one in self._readings.values()) else layer.module
