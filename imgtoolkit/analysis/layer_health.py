@@ -33,7 +33,7 @@ HEALTH_LABELS = {
 def health_values(readings: Sequence[LayerReading], name: str, when: str) -> LayerValues:
     """The measure `name` of each layer: its median, if there are several `readings`."""
     by_layer = group_by_key(pair for one in readings for pair in one.measure(name).items())
-    values = {layer: median(own) for layer, own in by_layer.items()}
+    values = {layer: median(measured) for layer, measured in by_layer.items()}
     return LayerValues(values, f"{HEALTH_LABELS[name]}, {when}", **_SCALES[name])
 
 # %% ../../nbs/analysis/layer_health.ipynb #d5f7d5a5
@@ -64,8 +64,8 @@ def _grown_most(start: LayerReading, now: LayerReading, lr: float) -> Break:
     if broken := [layer for layer in growth if math.isinf(growth[layer])]:
         return Break(broken[0], lr, "its outputs are NaN or infinite")
     weighted = {layer: growth[layer] for layer in now.measure("gradient") if layer in growth}
-    before = dict(zip(own := weighted or growth, [1, *own.values()], strict=False))
-    layer = max(own, key=lambda name: own[name] / max(1, before[name]))
+    before = dict(zip(factors := weighted or growth, [1, *factors.values()], strict=False))
+    layer = max(factors, key=lambda name: factors[name] / max(1, before[name]))
     was, spread = (one.measure("std")[layer] for one in (start, now))
     return Break(layer, lr, f"the spread of its outputs has grown from {was:.2g} to {spread:.3g}")
 

@@ -167,9 +167,8 @@ class Painter:
             self.twins[unit.path] = twins
         title += f" ×{len(equals)}" * (len(equals) > 1)
         remark = self.remark(block, equals)
-        return Subfigure(
-            title, remark * (remark != title), self.chart(self.blocks.units(block), block)
-        )
+        chart = self.chart(self.blocks.units(block), block)
+        return Subfigure(title, remark * (remark != title), chart)
 
     def _opened(self, groups: _Groups, depth: int) -> Iterator[tuple[Layer, _Groups]]:
         for child in (groups[-1] if groups else self.scope).children:

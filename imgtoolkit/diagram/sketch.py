@@ -78,8 +78,8 @@ def traits_of(called: nn.Module | str) -> tuple[dict[str, Any], tuple[nn.Paramet
     if isinstance(called, str):
         return traits | {"short": called, "lineage": frozenset([bare(called)])}, ()
     classes = (kind_of(called), *(cls.__name__ for cls in type(called).__mro__))
-    own = {} if isinstance(called, FunctionCall) else plain_attributes(called)
-    listed = ", ".join(f"{key}={value!r}" for key, value in own.items())
+    attributes = {} if isinstance(called, FunctionCall) else plain_attributes(called)
+    listed = ", ".join(f"{key}={value!r}" for key, value in attributes.items())
     return traits | {
         "short": short_kind(called),
         "lineage": frozenset(map(bare, classes)),
@@ -243,15 +243,15 @@ class Sketch:
         if not runs:
             layer.own_flops = 0
             return True
-        own = next((run for run in runs if any(self._uses[x] for x in run)), runs[0])
-        others = [x for child in inner if child not in own for x in child.walk()]
-        at, sources = inner.index(own[0]), [s for x in own for s in x.sources if s not in own]
-        parent.children[-1:] = [*inner[:at], layer, *inner[at + len(own) :]]
-        self._swallow(layer, own)
+        core = next((run for run in runs if any(self._uses[x] for x in run)), runs[0])
+        others = [x for child in inner if child not in core for x in child.walk()]
+        at, sources = inner.index(core[0]), [s for x in core for s in x.sources if s not in core]
+        parent.children[-1:] = [*inner[:at], layer, *inner[at + len(core) :]]
+        self._swallow(layer, core)
         self._keep(layer, module, Origin(tuple(dict.fromkeys(sources))))
         taken = {id(weight) for x in others for weight in self._uses.get(x, ())}
         self._uses[layer] = tuple(w for w in self._uses[layer] if id(w) not in taken)
-        layer.inputs, layer.outputs, layer.stats = own[0].inputs, own[-1].outputs, own[-1].stats
+        layer.inputs, layer.outputs, layer.stats = core[0].inputs, core[-1].outputs, core[-1].stats
         layer.own_flops -= sum(x.own_flops for x in others)
         return True
 

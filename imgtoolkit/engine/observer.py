@@ -129,9 +129,9 @@ def _units(function: str, x: Tensor, fed_by: str, source: nn.Module | None) -> U
         margin = (highest - rows.amin(over)) / 2 if places < _ENOUGH_PLACES else 0
         far = highest + margin <= _FLAT_BELOW[function]
         if function == "relu6":
-            flat, far = (own | (rows.amin(over) >= 6) for own in (flat, far))
+            flat, far = (mask | (rows.amin(over) >= 6) for mask in (flat, far))
         all_zero = not highest.any() and not x.any()
-    shares, sure = (own.float().cpu().numpy() for own in (flat, far))
+    shares, sure = (mask.float().cpu().numpy() for mask in (flat, far))
     return Units(function, fed_by, x.ndim, places, shares, sure, all_zero)
 
 # %% ../../nbs/engine/observer.ipynb #4457057f
@@ -157,8 +157,8 @@ def layer_weights(model: nn.Module) -> dict[str, dict[str, nn.Parameter]]:
     """Each module's own parameters."""
     found: dict[str, dict[str, nn.Parameter]] = {}
     for name, weight in unwrap(model).named_parameters():
-        layer, _, own = name.replace("parametrizations.", "parametrizations/").rpartition(".")
-        found.setdefault(layer.partition("parametrizations/")[0].rstrip("."), {})[own] = weight
+        layer, _, key = name.replace("parametrizations.", "parametrizations/").rpartition(".")
+        found.setdefault(layer.partition("parametrizations/")[0].rstrip("."), {})[key] = weight
     return found
 
 
@@ -271,8 +271,8 @@ class Observer:
 
     def note_gradients(self) -> None:
         """Measure the gradient of each layer that has one."""
-        for name, own in self.weights.items():
-            if grads := [weight.grad for weight in own.values() if weight.grad is not None]:
+        for name, weights in self.weights.items():
+            if grads := [weight.grad for weight in weights.values() if weight.grad is not None]:
                 self.gradients[name] = total_norm(grads)
 
     def pool_processes(self) -> None:

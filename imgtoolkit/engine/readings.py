@@ -68,11 +68,13 @@ class LayerReading:
 
 def readings_table(key: str, readings: dict[Any, LayerReading]) -> pd.DataFrame:
     """A row for each layer of each reading, whose key is in the column `key`."""
-    own = sorted(readings.copy().items())  # a running fit adds to them
-    values = np.concatenate([np.empty((0, len(MEASURES))), *(one.values for _, one in own)])
+    ordered = sorted(readings.copy().items())  # a running fit adds to them
+    values = np.concatenate([np.empty((0, len(MEASURES))), *(one.values for _, one in ordered)])
     table = pd.DataFrame(values, columns=list(MEASURES))
-    table.insert(0, "layer", pd.Series([name for _, one in own for name in one.layers], dtype=str))
     table.insert(
-        0, key, np.array([at for at, one in own for _ in one.layers], None if own else int)
+        0, "layer", pd.Series([name for _, one in ordered for name in one.layers], dtype=str)
+    )
+    table.insert(
+        0, key, np.array([at for at, one in ordered for _ in one.layers], None if ordered else int)
     )
     return table

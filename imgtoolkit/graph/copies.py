@@ -117,14 +117,18 @@ def stand_in(model: ModuleT, *, meta: bool = False, memo: dict[int, Any] | None 
         for held in own_tensors(module):
             duplicate(held)
     for module in plain:
-        own: dict[str, Any] = vars(module) | ({"cache": {}} if "_plan" in vars(module) else {})
-        own.pop("_compiled_call_impl", None)
+        attributes: dict[str, Any] = vars(module) | (
+            {"cache": {}} if "_plan" in vars(module) else {}
+        )
+        attributes.pop("_compiled_call_impl", None)
         # Plans and wirings never change, so they can be shared.
         fixed = ("_plan", "_wiring")
         vars(memo[id(module)]).update(
-            {k: v if k in fixed else duplicate(v) for k, v in own.items()}
+            {k: v if k in fixed else duplicate(v) for k, v in attributes.items()}
         )
-        memo.setdefault(id(memo), []).append(own)  # An id is only unique while its object lives.
+        memo.setdefault(id(memo), []).append(
+            attributes
+        )  # An id is only unique while its object lives.
     twin: ModuleT = memo[id(model)]
     return twin
 

@@ -75,11 +75,11 @@ _PLAIN = {bare(name): name for name in dir(nn.modules.activation) if name[0].isu
 
 def plain_name(layer: nn.Module | str) -> str:
     """The name in print of a module, or of a function's name."""
-    own = re.sub(r"[123]d$", "", layer) if isinstance(layer, str) else short_kind(layer)
+    kind = re.sub(r"[123]d$", "", layer) if isinstance(layer, str) else short_kind(layer)
     bases = [] if type(layer) in short_names else filter(_is_torch_layer, type(layer).__mro__)
-    names = [own, *(re.sub(r"[123]d$", "", base.__name__) for base in bases)]
+    names = [kind, *(re.sub(r"[123]d$", "", base.__name__) for base in bases)]
     known = next((_PLAIN[bare(name)] for name in names if bare(name) in _PLAIN), None)
-    words = (_SYMBOLS.get(bare(own)) or function_label(own)).replace("_", " ")
+    words = (_SYMBOLS.get(bare(kind)) or function_label(kind)).replace("_", " ")
     return known or words[:1].upper() + words[1:]
 
 

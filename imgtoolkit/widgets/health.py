@@ -49,12 +49,12 @@ _HEIGHT = 90
 
 def layer_curves_html(readings: dict[int, LayerReading], layer: str) -> str:
     """The curves and histograms of `layer`; nothing if it has no readings."""
-    own = sorted((step, one) for step, one in readings.items() if layer in one.layers)
-    if not own:
+    of_layer = sorted((step, one) for step, one in readings.items() if layer in one.layers)
+    if not of_layer:
         return ""
-    steps, rows = [step for step, _ in own], [one.layers.index(layer) for _, one in own]
-    table = np.array([one.values[row] for (_, one), row in zip(own, rows, strict=True)])
-    shares = np.array([one.histograms[row] for (_, one), row in zip(own, rows, strict=True)])
+    steps, rows = [step for step, _ in of_layer], [one.layers.index(layer) for _, one in of_layer]
+    table = np.array([one.values[row] for (_, one), row in zip(of_layer, rows, strict=True)])
+    shares = np.array([one.histograms[row] for (_, one), row in zip(of_layer, rows, strict=True)])
 
     def curve(name: str, label: str = "", shade: int = 0) -> Series:
         return Series(label, steps, table[:, MEASURES.index(name)], colour(shade), "marked")
