@@ -25,7 +25,7 @@ from imgtoolkit.diagram.flowchart import (
 )
 
 # %% ../../nbs/diagram/layout.ipynb #beed2723
-_GAP, _HEAD = 15, 5.5
+_U_GAP, _HEAD = 15, 5.5
 
 
 def _nested_skips(chart: Flowchart) -> list[tuple[int, int]]:
@@ -91,8 +91,8 @@ def lay_out_u(chart: Flowchart) -> Scene | None:
         sizes = [0.0] * (max(cell[axis] for cell in cells.values()) + 1)
         for at, cell in cells.items():
             sizes[cell[axis]] = max(sizes[cell[axis]], chart.boxes[at].size[axis])
-        centres.append([sum(sizes[:n]) + n * _GAP + size / 2 for n, size in enumerate(sizes)])
-        extent.append(sum(sizes) + (len(sizes) - 1) * _GAP)
+        centres.append([sum(sizes[:n]) + n * _U_GAP + size / 2 for n, size in enumerate(sizes)])
+        extent.append(sum(sizes) + (len(sizes) - 1) * _U_GAP)
     shapes = []
     for at, box in enumerate(chart.boxes):
         (column, row), (width, height) = cells[at], box.size
