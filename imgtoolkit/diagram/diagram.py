@@ -21,19 +21,18 @@ from ..core.devices import DTYPES
 from .captions import Wording
 from .dot import Drawing
 from .flowchart import Box, shorten, text_width
-from .outline import Layer, Outline
+from .outline import Layer, Outline, layer_table
 from .painter import FlopsPainter, Painter, ParamsPainter, TimePainter
-from .painter import depth_of as depth_of
-from .paper import PaperWording, Picks, restyled
+from .paper import PaperWording, restyled
 from .record import record
 from .sketch import outline_of_wiring
-from .table import layer_table
 from .timing import record_times
-from .values import Homes, Shading
+from .values import LayerIndex, Shading
 from .values import LayerValues as LayerValues
 from ..graph.copies import check_model, unwrap
 from ..graph.executor import Wired
 from ..graph.network import to_network
+from ..graph.select import Selector
 from ..graph.shapes import example_of
 from ..viz.colors import SHARE_COLORS
 from ..viz.text import DEFAULT_WIDTH, Size
@@ -78,14 +77,14 @@ class Diagram(Drawing):
         scope: Layer | None = None,
         marked: Collection[Layer] = (),
         style: str = "notebook",
-        hide: Picks = (),
+        hide: Selector = (),
         rename: Mapping[Any, str] | None = None,
         size: Size = None,
     ) -> None:
         view: dict[str, Any] = {"direction": direction, "width": width, "size": size}
         looks: dict[str, Any] = {"style": style, "hide": hide, "rename": rename, "marked": marked}
         self._again = partial(Diagram, outline, depth=depth, scope=scope, **view, **looks)
-        self._outline, self.n_params = outline, sum(weight.size for weight in outline.weights)
+        self._outline, self.n_params = outline, outline.n_params
         look = _PAINTERS[color_by] if isinstance(color_by, str) else _BlankPainter
         if style == "paper" or hide or rename:
             outline, scope = restyled(outline, hide, rename or {}, paper=style == "paper"), None
@@ -95,7 +94,7 @@ class Diagram(Drawing):
         super().__init__(panels, painter.legend(), notes=notes, dark=style == "paper", **view)
         self._shading: Shading | None = None
         if isinstance(color_by, LayerValues):
-            self._homes, self._plain_notes = Homes(self._outline), self._notes
+            self._index, self._plain_notes = LayerIndex(self._outline), self._notes
             self._shade(color_by)
 
     @cached_property
@@ -126,6 +125,18 @@ class Diagram(Drawing):
         reading = self._shading and self._shading.reading(self._behind([path]))
         return reading[0] if reading else None
 
+    def worst_twin(self, path: str) -> Layer:
+        """Of the equal layers that the box at `path` stands for, the one whose value it shows."""
+        name = self.worst(path)
+        holders = set() if name is None else set(self._index[name])
+        found = (twin for twin in self._twins[path] if not holders.isdisjoint(twin.walk()))
+        return next(found, self.drawn[path])
+
+    def box_of(self, path: str) -> str | None:
+        """The path of the box that stands for the layer at `path`, if there is one."""
+        boxes = (box for box, twins in self._twins.items() if any(x.path == path for x in twins))
+        return path if path in self.drawn else next(boxes, None)
+
     def _behind(self, paths: Collection[str]) -> list[Layer]:
         for path in paths:
             if path not in self._twins:
@@ -133,7 +144,7 @@ class Diagram(Drawing):
         return [layer for path in paths for twin in self._twins[path] for layer in twin.walk()]
 
     def _shade(self, values: LayerValues) -> None:
-        self._shading = Shading(values, self._homes)
+        self._shading = Shading(values, self._index)
         self.legend = self._shading.bands.legend
         worst = {"high": "highest", "low": "lowest", "both": "most extreme"}[values.worst]
         folded = "their sum" if values.scale == "share" else f"the {worst}, and where it is"
@@ -245,7 +256,7 @@ def draw(
     color_by: str | LayerValues | Mapping[str, float] = "type",
     width: int = DEFAULT_WIDTH,
     style: str = "notebook",
-    hide: Picks = (),
+    hide: Selector = (),
     rename: Mapping[Any, str] | None = None,
     size: Size = None,
     precision: str | None = None,
@@ -290,10 +301,12 @@ def draw(
         raise ValueError(
             f"color_by={color_by!r} needs an example, such as draw(model, (3, 224, 224))."
         )
+    if color_by == "time":
+        outline = record_times(*subject)
+    else:
+        outline = outline_of(subject.model, subject.example)
     return Diagram(
-        record_times(*subject)
-        if color_by == "time"
-        else outline_of(subject.model, subject.example),
+        outline,
         depth=depth,
         direction=direction,
         color_by=color_by,

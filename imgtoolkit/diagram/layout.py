@@ -13,11 +13,19 @@ from typing import Any
 
 import pydot
 
-from .flowchart import Box, Flowchart, add_chart, text_width
-from .scene import Placed, Point, Scene, run_graphviz
+from imgtoolkit.diagram.flowchart import (
+    Box,
+    Flowchart,
+    Placed,
+    Point,
+    Scene,
+    add_chart,
+    run_graphviz,
+    text_width,
+)
 
 # %% ../../nbs/diagram/layout.ipynb #beed2723
-_GAP, _HEAD = 15, 5.5
+_U_GAP, _HEAD = 15, 5.5
 
 
 def _nested_skips(chart: Flowchart) -> list[tuple[int, int]]:
@@ -83,8 +91,8 @@ def lay_out_u(chart: Flowchart) -> Scene | None:
         sizes = [0.0] * (max(cell[axis] for cell in cells.values()) + 1)
         for at, cell in cells.items():
             sizes[cell[axis]] = max(sizes[cell[axis]], chart.boxes[at].size[axis])
-        centres.append([sum(sizes[:n]) + n * _GAP + size / 2 for n, size in enumerate(sizes)])
-        extent.append(sum(sizes) + (len(sizes) - 1) * _GAP)
+        centres.append([sum(sizes[:n]) + n * _U_GAP + size / 2 for n, size in enumerate(sizes)])
+        extent.append(sum(sizes) + (len(sizes) - 1) * _U_GAP)
     shapes = []
     for at, box in enumerate(chart.boxes):
         (column, row), (width, height) = cells[at], box.size
@@ -149,10 +157,8 @@ def _choose_rows(chart: Flowchart, shapes: list[Placed], width: float) -> list[i
     left, right = [float("inf")] * len(columns), [0.0] * len(columns)
     for at, shape in zip(column, shapes, strict=True):
         margin = 7 * len(shape.box.clusters)
-        left[at], right[at] = (
-            min(left[at], shape.x - margin),
-            max(right[at], shape.x + shape.width + margin),
-        )
+        left[at] = min(left[at], shape.x - margin)
+        right[at] = max(right[at], shape.x + shape.width + margin)
     best: dict[int, tuple[float, list[int]]] = {0: (0, [])}
     for end in range(1, len(columns) + 1):
         cut = {a for a, b in chart.edges if column[a] < end <= column[b]}
@@ -181,12 +187,8 @@ def _split(chart: Flowchart, rows: list[int]) -> list[Flowchart]:
         if (row, index, role) not in places:
             box = chart.boxes[index]
             if role != "box":
-                box = Box(
-                    (numbers[index],),
-                    "#ffffff",
-                    f"from {box.key or box.lines[0]}",
-                    style="connector",
-                )
+                tooltip = f"from {box.key or box.lines[0]}"
+                box = Box((numbers[index],), "#ffffff", tooltip, style="connector")
             places[row, index, role] = len(parts[row].boxes)
             parts[row].boxes.append(box)
         return places[row, index, role]
@@ -197,9 +199,8 @@ def _split(chart: Flowchart, rows: list[int]) -> list[Flowchart]:
         parts[row].edges.append((place(row, start), place(row, start, "out")))
     for start, end in chart.edges:
         row = rows[end]
-        parts[row].edges.append(
-            (place(row, start, "box" if rows[start] == row else "in"), place(row, end))
-        )
+        role = "box" if rows[start] == row else "in"
+        parts[row].edges.append((place(row, start, role), place(row, end)))
     return parts
 
 # %% ../../nbs/diagram/layout.ipynb #10da90f9

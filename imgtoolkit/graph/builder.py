@@ -16,11 +16,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..core.arguments import check_number, nearest_hint
-from .define import adopt
+from .dicts import adopt
 from .executor import Wired, fetch
 from .layers import Pack, Plumbing, Port
 from .network import Network, to_module
-from .structure import Argument, Constant, Node, Plan, Source, Wiring, unique_name
+from imgtoolkit.graph.structure import (
+    Argument,
+    Constant,
+    ForwardPlan,
+    Node,
+    Source,
+    Wiring,
+    unique_name,
+)
 
 # %% ../../nbs/graph/builder.ipynb #cb6cc428
 class _Pick(Plumbing):
@@ -113,19 +121,15 @@ class _Board:
             args = []
             for value, index, among in incoming[name]:
                 if index is not None:
-                    value = add(
-                        f"{name}:pick",
-                        Node(helper("pick"), (value, Constant(index), Constant(among))),
-                    )
-                args.append(
-                    add(f"{name}:move", Node(data["move"], (value,))) if "move" in data else value
-                )
+                    choice = value, Constant(index), Constant(among)
+                    value = add(f"{name}:pick", Node(helper("pick"), choice))
+                if "move" in data:
+                    value = add(f"{name}:move", Node(data["move"], (value,)))
+                args.append(value)
             nodes[name] = Node(data["target"], tuple(args))
-        last = (
-            self.outputs[0]
-            if len(self.outputs) == 1
-            else add("outputs", Node(helper("outputs"), tuple(self.outputs)))
-        )
+        last = self.outputs[0]
+        if len(self.outputs) > 1:
+            last = add("outputs", Node(helper("outputs"), tuple(self.outputs)))
         return Wiring(nodes, tuple(range(len(self.inputs))), last)
 
 # %% ../../nbs/graph/builder.ipynb #be842a57
@@ -209,7 +213,7 @@ class Graph(Network):
         self.__class__ = Network  # type: ignore[assignment]
         self._wire(wiring, prefix)
 
-    def _checked_plan(self) -> Plan:
+    def _checked_plan(self) -> ForwardPlan:
         self.assert_graph_is_valid()
         return super()._checked_plan()
 
@@ -267,11 +271,10 @@ class Graph(Network):
 
     def to_networkx(self) -> "nx.MultiDiGraph[str]":
         """A copy of the graph. Nodes have a `module`; edges a `position` and an `output`."""
-        dag: nx.MultiDiGraph[str] = nx.MultiDiGraph()
-        dag.add_nodes_from(
-            (name, {"module": self.get_module_for_nodes(name)}) for name in self._board.dag
-        )
-        dag.add_edges_from(self._board.dag.edges(data=True))
+        dag = self._board.dag.copy()
+        for name, data in dag.nodes(data=True):
+            data.clear()
+            data["module"] = self.get_module_for_nodes(name)
         return dag
 
     def apply_on_graph(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:

@@ -17,6 +17,7 @@ from ..diagram.diagram import Diagram, outline_of
 from ..diagram.outline import Outline
 from ..diagram.values import LayerValues
 from ..engine.readings import BIN_EDGES, MEASURES, LayerReading
+from ..graph.names import module_called
 from ..train.learner import Learner
 from ..train.lr_find.sweep import Sweep
 from ..viz.chart import Chart, Pane, Scale, Series
@@ -39,7 +40,8 @@ def watch_box(panel: LearnerPanel) -> w.Checkbox:
 
 def known_to(outline: Outline, values: LayerValues) -> LayerValues:
     """`values`, less the layers that the model has lost since they were measured."""
-    return replace(values, values={k: x for k, x in values.values.items() if k in outline.modules})
+    known = (name for name in values.values if outline.modules.keys() & {name, module_called(name)})
+    return replace(values, values={name: values.values[name] for name in known})
 
 # %% ../../nbs/widgets/health.ipynb #93a49ada
 _HEIGHT = 90
@@ -47,12 +49,12 @@ _HEIGHT = 90
 
 def layer_curves_html(readings: dict[int, LayerReading], layer: str) -> str:
     """The curves and histograms of `layer`; nothing if it has no readings."""
-    own = sorted((step, one) for step, one in readings.items() if layer in one.layers)
-    if not own:
+    of_layer = sorted((step, one) for step, one in readings.items() if layer in one.layers)
+    if not of_layer:
         return ""
-    steps, rows = [step for step, _ in own], [one.layers.index(layer) for _, one in own]
-    table = np.array([one.values[row] for (_, one), row in zip(own, rows, strict=True)])
-    shares = np.array([one.histograms[row] for (_, one), row in zip(own, rows, strict=True)])
+    steps, rows = [step for step, _ in of_layer], [one.layers.index(layer) for _, one in of_layer]
+    table = np.array([one.values[row] for (_, one), row in zip(of_layer, rows, strict=True)])
+    shares = np.array([one.histograms[row] for (_, one), row in zip(of_layer, rows, strict=True)])
 
     def curve(name: str, label: str = "", shade: int = 0) -> Series:
         return Series(label, steps, table[:, MEASURES.index(name)], colour(shade), "marked")
