@@ -115,7 +115,7 @@ def photograph(lab, theme, folder, width=1060):
     for name, tab in TABS.items():
         lab.tab(tab)
         lab.page.wait_for_timeout(1500)
-        bench.locator(".widget-tab").screenshot(path=folder / f"workbench-{name}-{theme}.png")
+        bench.locator(".itk-tabs").screenshot(path=folder / f"workbench-{name}-{theme}.png")
 
 
 with tempfile.TemporaryDirectory() as scratch:

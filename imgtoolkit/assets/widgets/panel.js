@@ -34,8 +34,12 @@ function askForUpdates(model, el) {
   let timer;
   const ask = () => {
     const isInner = el.closest(".itk-panel")?.parentElement?.closest(".itk-panel");
-    if (el.isConnected && !isInner && !document.hidden) model.send({ poll: true });
-    else timer = setTimeout(ask, 2000);
+    try {
+      if (el.isConnected && !isInner && !document.hidden) return model.send({ poll: true });
+    } catch {
+      // The kernel is gone, or is reconnecting.
+    }
+    timer = setTimeout(ask, 2000);
   };
   const answered = ({ wait }) => {
     if (!wait) return;
