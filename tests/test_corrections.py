@@ -318,7 +318,7 @@ def test_a_review_owns_nothing_and_decides_only_what_it_showed(tmp_path):
     assert list(found.decisions["path"]) == [found.frame["path"][0]]
     found.keep(found.frame["path"][1])
     view.sync()
-    assert "1 dropped, 1 kept" in view.summary.value and "To train" in view.summary.value
+    assert "1 dropped, 1 kept" in view.summary.value and "To train" in view.outcome.value
     again = itk.review(found)
     assert "3 of 3" in again.card.html
 

@@ -417,7 +417,8 @@ def test_mistakes_lay_saliency_over_their_page(photos):
     view = itk.mistakes(learn)
     plain, grid, rows = view.pictures.html, view.result.pictures(), view.rows.head(16)
     view.saliency.value = True
-    grid.images = list(explain(learn, list(rows["path"]), label=list(rows["predicted"])).overlays)
+    maps = explain(learn, list(rows["path"]), label=list(rows["predicted"]))
+    grid.images, grid.enlarged = [*maps.overlays], [*zip(maps.images, maps.overlays, strict=True)]
     assert view.pictures.html == grid.html() != plain
     view.saliency.value = False
     assert view.pictures.html == plain
@@ -428,7 +429,7 @@ def test_mistakes_lay_saliency_over_their_page(photos):
         view = itk.mistakes(itk.Learner(model, (loader, loader)))
         view.saliency.value = True
         assert ("ValueError" in view.pictures.html) == fails and not view.message.value
-        assert view.pictures.html.count("<img") == 5
+        assert view.pictures.html.count("<summary") == 5
 
 
 def test_mistakes_with_a_thousand_classes_or_several_labels():
@@ -454,7 +455,7 @@ def test_pages_show_every_image_of_a_pair_by_its_path_below_the_root(tmp_path):
         pages += view.pictures.html
         view.next_button.click()
     paths = [Path(path).relative_to(tmp_path).as_posix() for path in view.rows["path"]]
-    assert view.next_button.disabled and pages.count("<img") == len(paths) == 40
+    assert view.next_button.disabled and pages.count("<summary") == len(paths) == 40
     assert all(path in pages for path in paths) and str(tmp_path) not in pages
     assert len(set(re.findall('scope="row"[^>]*>([^<]*)', view.matrix.html))) == 2
 

@@ -25,7 +25,7 @@ from ..engine.losses import ClassificationLoss, check_head
 from ..engine.metrics import in_chunks
 from ..engine.predictions import Predictions
 from ..viz.chart import Chart, Pane, Scale, Series
-from ..viz.images import ImageGrid, tensor_pixels
+from ..viz.images import LARGE, ImageGrid, tensor_pixels
 from ..viz.plots import colour
 from ..viz.text import distinct_labels, matrix_html, number_text, table_html
 
@@ -118,12 +118,12 @@ class Mistakes:
             raise ValueError("This loader's images cannot be read again. Pass a batch to explain.")
         return torch.stack([self._input(row) for row in rows.index])
 
-    def thumbnail(self, row: int) -> Pixels | None:
+    def thumbnail(self, row: int, side: int = 100) -> Pixels | None:
         """A small copy of the image with this index in `frame`, if it can be had."""
         if self.dataset is not None:
             return tensor_pixels(self._input(row))
         loader, paths = self.predictions.loader, self.predictions.paths
-        return loader.thumbnail(self._rows[paths[row]]) if loader and paths else None
+        return loader.thumbnail(self._rows[paths[row]], side) if loader and paths else None
 
     def most_confused(self) -> pd.DataFrame:
         """`label`, `predicted` and `count` for each kind of mistake, commonest first."""
@@ -187,18 +187,19 @@ class Mistakes:
         self, cell: tuple[str, str] | None = None, n: int = 16, *, start: int = 0
     ) -> ImageGrid:
         """`n` images with their paths, from place `start` in the order of their loss."""
-        images, captions, paths, short = [], [], [], self.short_names
+        images, captions, paths, enlarged, short = [], [], [], [], self.short_names
         for index, row in self.rows(cell).iloc[start : start + n].iterrows():
             true, said = (
                 ", ".join(short[name] for name in (names if self.multi_label else [names]))
                 or NOTHING
                 for names in (row["label"], row["predicted"])
             )
-            pixels = self.thumbnail(cast(int, index))
+            pixels = self.thumbnail(cast(int, index), LARGE)
+            enlarged.append([] if pixels is None else [pixels])
             images.append(np.full((1, 24, 3), 128, np.uint8) if pixels is None else pixels)
             captions.append(f"{true} → {said}\nloss {number_text(row['loss'])}")
             paths.append(row["path"].removeprefix(self._prefix).replace(os.sep, "/"))
-        return ImageGrid(images, captions, paths)
+        return ImageGrid(images, captions, paths, enlarged)
 
     def _repr_html_(self) -> str:
         return (

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -47,7 +48,8 @@ class Saliency:
 
     `maps` are N×H×W, each from 0 to 1, over the N×H×W×3 `images` as the model got them. Each shows
     the evidence for one of `labels`, to which the model gave one of `probabilities`. A map of zeros
-    means that no part of the image counts for that label. `layer` is where the maps were taken.
+    means that no part of the image counts for that label. `layer` is where the maps were taken,
+    and `paths` names the images, unless they came as a batch.
     """
 
     maps: NDArray[np.float32]
@@ -55,6 +57,7 @@ class Saliency:
     labels: list[str]
     probabilities: list[float]
     layer: str
+    paths: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.maps)
@@ -75,7 +78,9 @@ class Saliency:
     def _repr_html_(self) -> str:
         grid, rest = self._grid(), len(self) - _SHOWN
         more = f"<p>{rest:,} more are in .overlays.</p>" if rest > 0 else ""
-        return ImageGrid(grid.images[:_SHOWN], grid.captions[:_SHOWN]).html() + more
+        names = ["/".join(Path(path).parts[-2:]) for path in self.paths[:_SHOWN]]
+        pairs = [*zip(self.images[:_SHOWN], self.overlays, strict=False)]
+        return ImageGrid(grid.images[:_SHOWN], grid.captions[:_SHOWN], names, pairs).html() + more
 
     def __repr__(self) -> str:
         return f"<Saliency: {len(self):,} images, at {self.layer}>"
@@ -104,21 +109,25 @@ class Shipped(Protocol):
     def preprocess(self, images: Images) -> Tensor: ...
 
 
-def _batch(source: Trained | Shipped, images: Images) -> Tensor:
+def _batch(source: Trained | Shipped, images: Images) -> tuple[Tensor, list[str]]:
+    """What the model gets, and the images' names."""
     if isinstance(images, Tensor) and images.ndim == 4 and images.is_floating_point():
-        return images.detach()
-    if isinstance(source, Shipped):
-        return source.preprocess(images)
-    if not isinstance(data := source.data, ImageData):
+        return images.detach(), []
+    if not isinstance(
+        data := source if isinstance(source, Shipped) else source.data, Shipped | ImageData
+    ):
         raise TypeError(
             "This Learner has loaders of its own, so it cannot preprocess an image. "
             "Pass a float N×C×H×W batch, such as next(iter(loader))[0]."
         )
-    with as_files(images, data.options.colors) as (files, _):
+    with as_files(images, data.options.colors) as (files, names):
+        paths = [names.get(file, file) for file in files]
+        if isinstance(data, Shipped):
+            return data.preprocess(files), paths
         loader = loader_from_description(
             files, describe_preprocessing(data.valid), 64, data.valid.device
         )
-        return torch.cat([x for x, _ in loader] or [torch.empty(0)])
+        return torch.cat([x for x, _ in loader] or [torch.empty(0)]), paths
 
 
 def _targets(label: str | Sequence[str], classes: list[str], count: int) -> Tensor:
@@ -168,7 +177,8 @@ def explain(
     options = facts.options if isinstance(facts, Shipped | ImageData) else None
     own = facts if options else facts[0] if isinstance(facts, tuple | list) else facts.train
     classes = class_names(own) or []
-    if not len(x := _batch(source, images)):
+    x, paths = _batch(source, images)
+    if not len(x):
         raise ValueError("There are no images to explain.")
     targets = None if label is None else _targets(label, classes, len(x))
     size = x.shape[1:3] if options and options.layout == "HWC" else x.shape[2:]
@@ -183,4 +193,5 @@ def explain(
         [classes[i] if classes else str(i) for i in found.targets.tolist()],
         chances.gather(1, found.targets[:, None]).flatten().tolist(),
         found.layer,
+        paths,
     )

@@ -12,10 +12,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import SoftFileLock, Timeout
 
@@ -97,13 +97,25 @@ class Corrections:
     file: Path | None
     classes: Sequence[str] = ()
     applied: str | None = None  # the `changes_digest` of those that the data was opened with
+    _last_read: list[Any] = field(default_factory=list, init=False, compare=False)  # stamp, digest
 
-    def are_pending(self) -> bool:
-        """Whether the file's decisions would now change the data otherwise than they did."""
-        try:
-            return changes_digest(self.source.root, self.read()) != self.applied
-        except (OSError, ValueError):  # opening the data again would say what is wrong
-            return True
+    @property
+    def stamp(self) -> object:
+        """A value that changes with the file, and is had without reading it."""
+        with suppress(OSError):
+            if facts := self.file and self.file.stat():
+                return facts.st_mtime_ns, facts.st_size, facts.st_ino
+        return None
+
+    def are_pending(self, origin: Mapping[str, Any] | None = None) -> bool:
+        """Whether the file has other changes than this data got, or the data of this `origin`."""
+        if self._last_read[:1] != [stamp := self.stamp]:
+            try:
+                self._last_read[:] = stamp, changes_digest(self.source.root, self.read())
+            except (OSError, ValueError):  # opening the data again would say what is wrong
+                return True
+        had = origin.get("corrected") if origin else self.applied
+        return self.file is not None and self._last_read[1] != had
 
     def in_file(self, choice: StrPath | bool) -> "Corrections":
         """The same for another file: True for the root's own, False for none."""

@@ -6,9 +6,10 @@
 __all__ = ['Run']
 
 # %% ../../nbs/experiments/run.ipynb #b591871b
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,20 +20,47 @@ from ..core.devices import native_precision
 from ..core.distributed import resolve_device, world
 from ..core.files import StrPath
 from ..core.params import freeze_prefixes
+from ..data.corrections import Decision, corrected
+from ..data.doubts import warn
 from ..data.image_data import ImageData
 from ..data.origin import read_origin
 from ..data.settings import DataOptions
 from ..engine.losses import Loss
 from ..engine.metrics import MetricChoice
+from .auditing import opened_again
 from ..models.architectures import build_model
 from ..optim.optimizers import OptimizerChoice, rebuild_optimizer
 from ..runs.migration import listing_in_record
 from ..runs.reading import read_record
 from ..runs.record import RunRecord
-from ..runs.split import read_split
+from ..runs.split import as_cells, images_summary, read_split
 from ..runs.tree import FitRecord
 from ..train.callbacks.base import Callback
 from ..train.learner import Learner
+
+# %% ../../nbs/experiments/run.ipynb #5b712b72
+def _as_trained(origin: dict[str, Any], fit: FitRecord, folder: Path, device: Any) -> ImageData:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The corrections in .* have changed")
+        now = ImageData.from_origin(origin, device=device)
+    if not now.corrections.are_pending(origin):
+        return now
+    source, applied = now.corrections.source, origin.get("corrected")
+    if applied and (split := read_split(folder)) is not None:
+        had = listing_in_record({"arguments": {"root": now.root}}, split)
+        rows = zip(source.paths, source.splits, strict=True)
+        decisions = {path: Decision("drop", ()) for path, side in rows if side != "test"}
+        decisions |= {p: Decision("relabel", x) for p, x in zip(had.paths, had.labels, strict=True)}
+        source = corrected(source, decisions)
+    data = opened_again(now, source, corrections=False)
+    data = data.with_split(folder) if applied else data
+    if applied and images_summary(as_cells(data.manifest)) != fit.settings.get("images"):
+        warn(f"The run's labels are not on record, so {now.corrections.file} applies as it is now.")
+        return now
+    data.origin, data.corrections = origin, replace(now.corrections, applied=applied)
+    data.notes.append(f"The labels are the run's. {now.corrections.file} has changed since.")
+    data.warnings.append(data.notes[-1])
+    return data
 
 # %% ../../nbs/experiments/run.ipynb #64cf6667
 def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) -> ImageData:
@@ -44,7 +72,7 @@ def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) ->
             "arguments": origin["arguments"] | {"batch_size": images // world().size}
         }
     if origin.get("version") != 1 or (split := read_split(folder)) is None:
-        return ImageData.from_origin(origin, device=device)
+        return _as_trained(origin, fit, folder, device)
     recorded = listing_in_record(origin, split)
     with suppress(ValueError) if recorded.paths else nullcontext():
         data = ImageData.from_origin(origin, device=device)

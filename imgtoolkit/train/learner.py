@@ -891,6 +891,12 @@ class Learner:
                 raise ValueError(
                     f"{path} is left as it is, unless you pass force=True. {fit.concern}"
                 )
+            if like is None and data.corrections.are_pending(fit.start.parts.data if fit else None):
+                warnings.warn(
+                    f"{path} ignores the latest decisions in {data.corrections.file}. Press "
+                    "“Train with these decisions” in itk.review(learn), and export again.",
+                    stacklevel=2,
+                )
             model, precision, temperature = self.model, self.precision, self._temperature()
             trained = self._setup.trained
             return on_first_rank(

@@ -10,7 +10,7 @@ import base64
 import hashlib
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -43,6 +43,11 @@ class Card:
         """A name that is safe in HTML."""
         return hashlib.sha256(os.fsencode(self.path)).hexdigest()[:12]
 
+    def allows(self, action: str) -> bool:
+        """Whether it may be decided so in bulk."""
+        can = {"drop": not self.is_conflict, "relabel": self.suggested is not None}
+        return action == "undo" or (self.is_listed and can.get(action, True))
+
 
 def cards_of(audit: Audit | None) -> dict[str, Card]:
     """By path, in the order of the findings."""
@@ -57,10 +62,11 @@ def cards_of(audit: Audit | None) -> dict[str, Card]:
     return cards
 
 # %% ../../nbs/widgets/cards.ipynb #0b19f3a1
-_LARGE, _SMALL, _STRIP, _CLASS_BUTTONS = 480, 96, 8, 12
+_ZOOMED, _LARGE, _SMALL = 1600, 480, 160
+_STRIP, _PAGE, _CLASS_BUTTONS = 8, 24, 12
 
 
-@lru_cache(64)
+@lru_cache(128)
 def _encoded(path: str, _changed_at: int, side: int, colors: Colors) -> tuple[str, str]:
     shape = height, width = inspect_image(path)[:2]
     high, wide = (max(1, round(n * min(1, side / max(shape)))) for n in shape)
@@ -94,6 +100,11 @@ def _button(
 def _line(*parts: str) -> str:
     return f'<div class="itk-line">{"".join(parts)}</div>'
 
+
+def _framed(*parts: str) -> str:
+    frame = 'class="itk-card" data-path="card" tabindex="0" role="group" aria-label="Findings"'
+    return as_text_block(f"<div {frame}>{''.join(parts)}</div>")
+
 # %% ../../nbs/widgets/cards.ipynb #68fff86c
 @dataclass
 class Deck:
@@ -116,9 +127,12 @@ class Deck:
         as_what = f" as {in_words(own.labels)}" * (own.action != "drop")
         return f"{DONE[own.action].capitalize()}{as_what}"
 
-    def _figure(self, path: str, title: str, *, audited: bool) -> str:
-        picture, size = _picture(path, _LARGE, self.data.options.colors)
-        facts = [path.removeprefix(f"{self.data.root}{os.sep}"), size]
+    def _name(self, path: str) -> str:
+        return path.removeprefix(f"{self.data.root}{os.sep}")
+
+    def _figure(self, path: str, title: str, *, audited: bool, zoomed: bool) -> str:
+        picture, size = _picture(path, _ZOOMED if zoomed else _LARGE, self.data.options.colors)
+        picture, facts = f'<div data-key="zoom">{picture}</div>', [self._name(path), size]
         if self.audit and audited:
             split, labels = self.audit.about(path)
             title, facts = f"{title}: {in_words(labels)}", [*facts, split]
@@ -176,34 +190,89 @@ class Deck:
             )
         return f'<div style="display:flex">{"".join(tiles)}</div>'
 
-    def html(self, at: int, undo: Card | None) -> str:
-        """The card in place `at`. Its Undo takes back the decision about `undo`."""
-        card, last = self.cards[at], len(self.cards) - 1
+    def _paging(self, at: int, count: int, *switches: str) -> str:
+        """The top line, for `count` cards from place `at`."""
         before, after = (
-            f"go {self.cards[place].token}" if 0 <= place <= last else None
-            for place in (at - 1, at + 1)
+            f"go {self.cards[place].token}" if 0 <= place < len(self.cards) else None
+            for place in (at - count, at + count)
         )
-        pictures = self._figure(card.path, "Labelled" * card.is_listed, audited=card.is_listed)
+        last = min(at + count, len(self.cards))
+        return _line(
+            _button("Previous", before, "ArrowLeft"),
+            _button("Next", after, "ArrowRight"),
+            *switches,
+            f"<b>{at + 1:,}{f'–{last:,}' * (last > at + 1)} of {len(self.cards):,}</b>",
+            '<span class="itk-unfocused" style="opacity:.75">Click here to use the keys</span>',
+        )
+
+    def _tile(self, card: Card, *, picked: bool) -> str:
+        name, colors = text_html(self._name(card.path)), self.data.options.colors
+        pictures = (_picture(path, _SMALL, colors)[0] for path in (card.path, card.other) if path)
+        label = in_words(self.audit.about(card.path)[1]) if self.audit and card.is_listed else ""
+        label += f" → {in_words(card.suggested)}" if card.suggested is not None else ""
+        label += f": a {'conflict' if card.is_conflict else 'copy'}" * bool(card.other)
+        return (
+            f'<div class="itk-finding{" itk-decided" * (card.path in self.decisions)}">'
+            f'<button role="checkbox" aria-checked="{str(picked).lower()}" aria-label="{name}" '
+            f'data-key="pick {card.token}">{"".join(pictures)}</button>'
+            f'<button class="itk-plain" data-key="open {card.token}" aria-label="Enlarge {name}">'
+            f"Enlarge</button>{text_html(label)}{note_html(self._name(card.path))}"
+            f"<b>{text_html(self._verdict(card.path))}</b></div>"
+        )
+
+    def group(self, name: str, at: int) -> list[Card]:
+        """The "page" of the grid that has place `at`, or all undecided "labels" or "copies"."""
+        if name == "page":
+            return [*self.cards[at - at % _PAGE :][:_PAGE]]
+        left = [card for card in self.cards if card.path not in self.decisions]
+        labels = [card for card in left if card.suggested is not None]
+        copies = [card for card in left if card.other and not card.is_conflict]
+        return {"labels": labels, "copies": copies}.get(name, [])
+
+    def grid_html(self, at: int, picked: Collection[str]) -> str:
+        """The page of tiles that has place `at`. Its buttons decide about the `picked` paths."""
+        groups = {
+            "page": "This page",
+            "labels": "All wrong labels",
+            "copies": "All copies",
+            "none": "None",
+        }
+        actions = {
+            "keep": "Keep",
+            "drop": "Drop",
+            "undo": "Undo",
+            "relabel": "Relabel as suggested",
+        }
+        buttons = (
+            _button(text, f"all {key}" * bool(picked), text[0]) for key, text in actions.items()
+        )
+        tiles = (self._tile(card, picked=card.path in picked) for card in self.group("page", at))
+        return _framed(
+            self._paging(at - at % _PAGE, _PAGE, _button("Grid", "grid", "G", pressed=True)),
+            _line(*buttons, f'<b role="status">{len(picked):,} selected</b>'),
+            _line("Select", *(_button(text, f"select {key}") for key, text in groups.items())),
+            f'<div class="itk-findings">{"".join(tiles)}</div>',
+        )
+
+    def html(self, at: int, undo: Card | None, *, zoomed: bool = False) -> str:
+        """The card in place `at`. Its Undo takes back the decision about `undo`."""
+        card = self.cards[at]
+        title = "Labelled" * card.is_listed
+        pictures = self._figure(card.path, title, audited=card.is_listed, zoomed=zoomed)
         risk = ""
         if card.other:
-            pictures += self._figure(card.other, "The original", audited=True)
+            pictures += self._figure(card.other, "The original", audited=True, zoomed=zoomed)
             if (theirs := self.decisions.get(card.other)) and theirs.action == "drop":
                 risk = warning_html("The original is dropped, so this may be the only one left.")
-        parts = [
-            _line(
-                _button("Previous", before, "ArrowLeft"),
-                _button("Next", after, "ArrowRight"),
-                f"<b>{at + 1:,} of {last + 1:,}</b>",
-                '<span class="itk-unfocused" style="opacity:.75">Click here to use the keys</span>',
-            ),
+        grid = _button("Grid", "grid", "G", pressed=False)
+        return _framed(
+            self._paging(at, 1, grid, _button("Zoom", "zoom", "Z", pressed=zoomed)),
             self._actions(card, undo),
             _line(
                 f"<span>{text_html(self._finding(card))}</span>",
                 f'<b role="status">{text_html(self._verdict(card.path))}</b>',
             ),
-            f'<div class="itk-pair">{pictures}</div>{risk}',
+            f'<div class="itk-pair{" itk-zoomed" * zoomed}">{pictures}</div>{risk}',
             self._classes(card) if card.is_listed else "",
             self._strip(at),
-        ]
-        frame = 'class="itk-card" data-path="card" tabindex="0" role="group" aria-label="Finding"'
-        return as_text_block(f"<div {frame}>{''.join(parts)}</div>")
+        )

@@ -6,6 +6,8 @@
 __all__ = ['MistakesView', 'mistakes']
 
 # %% ../../nbs/widgets/mistakes.ipynb #09acec46
+import re
+
 import ipywidgets as w
 import pandas as pd
 import traitlets
@@ -32,6 +34,7 @@ from imgtoolkit.widgets.notices import (
     note_html,
     warning_html,
 )
+from .review import has_new_decisions
 from .view import Message, View
 
 # %% ../../nbs/widgets/mistakes.ipynb #00d2ec7a
@@ -168,7 +171,7 @@ class MistakesView(LearnerPanel):
         self._turn((label, predicted), 0)
 
     def state(self) -> object:
-        return self.job.state(), id(self.result), self.is_current, any_busy()
+        return self.job.state(), id(self.result), self._doubt(), any_busy()
 
     def redraw(self) -> None:
         self.job.redraw()
@@ -182,6 +185,8 @@ class MistakesView(LearnerPanel):
             return
         if result is not self._listed:
             self._list(result)
+            if not {*(self.cell or ())} <= result.short_names.keys():  # of other data
+                self._turn(None, 0)
         listed = [pair for _, pair in self.pairs.options]
         self.pairs.value = (self.cell or ()) if (self.cell or ()) in listed else None
         self.matrix.html = matrix_html(self._counts, buttons=True, chosen=self.cell)
@@ -211,9 +216,13 @@ class MistakesView(LearnerPanel):
         rows = self.rows.iloc[first : first + _PAGE]
         labels = None if result.multi_label else list(rows["predicted"])
         try:
-            grid.images = list(explain(self.learn, result.images(rows), label=labels).overlays)
+            maps = explain(self.learn, result.images(rows), label=labels)
         except ValueError as error:  # such as a model with no places to point at
             return error_html(error) + grid.html()
+        grid.images, grid.enlarged = (
+            [*maps.overlays],
+            [*zip(maps.images, maps.overlays, strict=True)],
+        )
         return grid.html()
 
     def _list(self, result: Mistakes) -> None:
@@ -227,6 +236,16 @@ class MistakesView(LearnerPanel):
         ]
         self.pairs.options = [("highest loss of all", ()), *options]
 
+    def _doubt(self) -> str:
+        """Why the result is not the whole truth, if it is not."""
+        if is_unloaded(self.learn):
+            return "These are not the saved run's weights. Look at mistakes loads those."
+        if not self.is_current:
+            return "The model or its data has changed since. Look at mistakes again."
+        return (
+            "These labels are from before the latest decisions. Train with those in Review."
+        ) * has_new_decisions(self.learn)
+
     def _note(self) -> str:
         found, running = kept(self.learn, _Found), self.job.running
         if found.value is None:
@@ -237,19 +256,15 @@ class MistakesView(LearnerPanel):
             text += f" The {_MATRIX_CLASSES} most confused of {classes:,} classes."
         if running:
             return note_html(f"{text} Predicting again…")
-        stale = "" if self.is_current else "The model has changed since. Look at mistakes again."
-        if is_unloaded(self.learn):
-            stale = "These are not the saved run's weights. Look at mistakes loads those."
-        return note_html(text) + warning_html(stale) + warning_html(found.value.warning)
+        return note_html(text) + warning_html(self._doubt()) + warning_html(found.value.warning)
 
     @property
     def saved_html(self) -> str:
         if self._listed is None:
             return ""
-        return (
-            str(self.note.value + matrix_html(self._counts) + self.title.value + self.pictures.html)
-            + self._saved_scores
-        )
+        small = re.sub(r"</summary>.*?</details>", "</summary></details>", self.pictures.html)
+        top = self.note.value + matrix_html(self._counts) + self.title.value
+        return str(top + small + self._saved_scores)
 
 
 def mistakes(learn: Learner) -> MistakesView:

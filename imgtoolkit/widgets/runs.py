@@ -17,30 +17,42 @@ import pandas as pd
 
 from ..core.files import StrPath
 from ..experiments.run import Run
-from ..experiments.run_table import RunTable, list_runs
+from ..experiments.run_table import RunTable, list_runs, natural_order
 from ..viz.chart import Chart, Pane, Scale
 from ..viz.plots import colour
 from ..viz.text import as_text_block, number_text, table_html, text_html
 from .base import Panel
 from .controls import button, page_buttons, row, show, text_field
 from .notices import heading_html, note_html
+from .status import run_state
 from .timeline import result_panes, track_of
 from .view import Message, View
 
 # %% ../../nbs/widgets/runs.ipynb #7948d9d1
-_PAGE, _MOST_CURVES, _RESCAN_SECONDS = 15, 12, 5
+_PAGE, _MOST_CURVES, _RESCAN_SECONDS, _RESCAN_SHARE = 15, 12, 2, 0.03
 _TABLE_CELL = '<td style="padding:3px 6px;white-space:nowrap">{}</td>'
 
 
-def _cell(value: Any) -> str:
+def _text(value: Any) -> str:
     if isinstance(value, pd.Timestamp):
         return f"{value:%Y-%m-%d %H:%M}"
     if isinstance(value, float):
         return "" if pd.isna(value) else number_text(value, 4)
-    return (
-        ""
-        if value is None
-        else text_html(str(value) if len(str(value)) <= 60 else f"{str(value)[:59]}…")
+    return "" if value is None else str(value)
+
+
+def _cell(value: Any) -> str:
+    if len(text := _text(value)) <= 60:
+        return text_html(text)
+    return f'<span title="{text_html(text)}">{text_html(text[:59])}…</span>'
+
+
+def _matches(row: "pd.Series[Any]", wanted: str) -> bool:
+    """Whether each word is in a cell of `row` or, as `name=value`, in a column of that name."""
+    cells = [(str(name).casefold(), _text(value).casefold()) for name, value in row.items()]
+    return all(
+        any(column in name and word in text for name, text in cells)
+        for column, _, word in (own.rpartition("=") for own in wanted.casefold().split())
     )
 
 
@@ -103,27 +115,32 @@ class RunBrowser(Panel):
 
     def __init__(self, root: StrPath | None, on_open: Callable[[Run], object]) -> None:
         super().__init__()
-        self._on_open, self._chosen, self._page, self._read_at = on_open, list[Path](), 0, 0.0
+        self._on_open, self._chosen, self._page = on_open, list[Path](), 0
+        self._read_next = time.monotonic() + _RESCAN_SECONDS
         self._order: tuple[str, bool] | None = None
         self._chart: Chart | None = None
         self.table: RunTable | None = None
         self.root = None if root is None else Path(root).expanduser().absolute()
-        self.folder = text_field("Folder", "a folder of runs, then Enter", 380)
+        self.folder = text_field("Folder", "a folder of runs, then Enter", 300)
         is_near = self.root and self.root.is_relative_to(Path.cwd())
         self.folder.value = os.path.relpath(self.root or "") if is_near else str(self.root or "")
         self.back_button, self.next_button = page_buttons(self.acting, self._turn_page)
-        self.listing, self.curves, self.settings = View(self.acting(self._clicked)), View(), View()
-        self.note, self.below = w.HTML(), w.VBox()
+        self.filter = text_field("Filter", "words, or such as optimizer=sgd")
+        self.filter.continuous_update = True
+        self.listing = View(self.acting(self._clicked), ["view", "runs"])
+        self.curves, self.settings = View(), View()
+        self.note, self.title, self.below = w.HTML(), w.HTML().add_class("itk-opened"), w.VBox()
+        self.bind(self.filter, lambda _: self._turn_page(-self._page))
         self.bind(self.folder, self._change_folder)
         top = row(
             self.folder,
+            self.filter,
             button("Refresh", self.acting(lambda _: self.refresh())),
             self.back_button,
             self.next_button,
         )
-        self.lay_out(
-            [top, self.message, self.note, self.listing, self.curves, self.settings, self.below]
-        )
+        results = [self.listing, self.curves, self.settings, self.title, self.below]
+        self.lay_out([top, self.message, self.note, *results])
 
     @property
     def runs(self) -> dict[Path, Run]:
@@ -155,7 +172,7 @@ class RunBrowser(Panel):
 
     def refresh(self) -> None:
         """Read the folder again."""
-        self.table, self._read_at = None, time.monotonic()
+        self.table = None
         if self.root is not None:
             self.table = list_runs(self.root)
         self.sync(force=True)
@@ -176,34 +193,43 @@ class RunBrowser(Panel):
         path = next(path for path in self.runs if path.as_uri() == name)
         if action == "open":
             self._on_open(Run.open(path))
+            self.listing.tell({"opened": bool(self.opened)})
         elif path in self._chosen:
             self._chosen.remove(path)
         else:
             self._chosen.append(path)
 
     def state(self) -> object:
-        is_due = not self.hidden and time.monotonic() - self._read_at > _RESCAN_SECONDS
-        if is_due and self.root and any(run.status == "running" for run in self.runs.values()):
-            self._read_at, self.table = time.monotonic(), list_runs(self.root)
-        return self._read_at
+        if self.root and not self.hidden and (start := time.monotonic()) > self._read_next:
+            self.table = list_runs(self.root) if self.root.is_dir() else None
+            pause = (time.monotonic() - start) / _RESCAN_SHARE
+            self._read_next = time.monotonic() + max(_RESCAN_SECONDS, pause)
+        runs = [(path, run.tree.serial, run_state(run)) for path, run in self.runs.items()]
+        return runs, self.opened and self.opened.learn.run_dir
 
     def _rows(self) -> pd.DataFrame:
-        """The page of the table that is shown."""
+        """Those of the table that the filter leaves, in the chosen order."""
         if not self.table:
             return pd.DataFrame()
-        frame = (
-            self.table.frame.loc[:, :"note"].drop(columns="started").rename(columns={"path": "run"})
-        )
+        frame = self.table.frame.drop(columns="started").rename(columns={"path": "run"})
         frame = frame.assign(run=pd.Series(map(self.table.name, self.table.runs), dtype=object))
         frame = frame.set_axis(pd.Index(list(self.runs), dtype=object)).loc[:, (frame != "").any()]
-        if self._order and self._order[0] in frame:
-            frame = frame.sort_values(self._order[0], ascending=self._order[1], kind="stable")
-        self._page = max(0, min(self._page, (len(frame) - 1) // _PAGE))
-        return frame.iloc[self._page * _PAGE :][:_PAGE]
+        frame["saved"] = frame.pop("saved")  # behind the settings, and not searched
+        frame = frame[frame.iloc[:, :-1].apply(_matches, axis=1, wanted=self.filter.value)]
+        if self._order and (name := self._order[0]) in frame:
+            keys = frame[name].map(natural_order, na_action="ignore")
+            frame = frame.loc[keys.sort_values(ascending=self._order[1], kind="stable").index]
+        return frame
 
     def redraw(self) -> None:
-        self._shown_rows = rows = self._rows()
-        count, first, chosen = len(self.runs), self._page * _PAGE, self.selected
+        count = len(rows := self._rows())
+        self._page = max(0, min(self._page, (count - 1) // _PAGE))
+        first, chosen = self._page * _PAGE, self.selected
+        self._shown_rows = rows = rows.iloc[first : first + _PAGE]
+        opened = self.opened and self.opened.learn.run_dir
+        self.title.value = (
+            heading_html(f"Opened: {os.path.relpath(opened, self.root)}") if opened else ""
+        )
         self.listing.html = _table(rows, self._chosen, self._order, live=True) if count else ""
         for control, usable in [
             (self.back_button, first),
@@ -214,9 +240,8 @@ class RunBrowser(Panel):
         among = f"Runs {first + 1}–{first + len(rows)} of {count}. " * (count > _PAGE)
         hint = f"{among}Tick runs to compare them. Click a heading to sort."
         empty = "No runs here." if self.root else "Type the folder that holds your runs."
-        self.note.value = note_html(
-            hint if count else f"{empty} A Learner with run_dir= keeps one."
-        )
+        empty += " A Learner with run_dir= keeps one."
+        self.note.value = note_html(hint if count else "No run matches." if self.runs else empty)
         self._chart = _overlay(self.table, chosen) if self.table and chosen else None
         self.curves.html = self._chart.html() if self._chart else ""
         if len(chosen) > _MOST_CURVES:
@@ -230,7 +255,9 @@ class RunBrowser(Panel):
     @property
     def saved_html(self) -> str:
         listing = (
-            _table(self._shown_rows, self._chosen, self._order, live=False) if self.runs else ""
+            _table(self._shown_rows, self._chosen, self._order, live=False)
+            if len(self._shown_rows)
+            else ""
         )
         opened = self.opened.saved_html if self.opened else ""
         return str(
