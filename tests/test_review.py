@@ -121,7 +121,7 @@ def test_a_conflict_is_not_dropped_in_bulk(root):
     press(view, "grid", "select page", "all drop", "all drop")
     assert "conflict" in view.message.value and "1 selected" in view.card.html
     assert not view.result.decisions["path"].str.endswith("other.jpg").any()
-    assert "6 dropped" in view.summary.value and "fine_tune(folder)" in view.outcome.value
+    assert "6 dropped" in view.summary.value and "open the data again" in view.outcome.value
     press(view, "select page", "all undo")
     assert view.result.decisions.empty
     press(view, re.search(r'data-key="(open \w+)"', view.card.html)[1])

@@ -113,9 +113,8 @@ def _batch(source: Trained | Shipped, images: Images) -> tuple[Tensor, list[str]
     """What the model gets, and the images' names."""
     if isinstance(images, Tensor) and images.ndim == 4 and images.is_floating_point():
         return images.detach(), []
-    if not isinstance(
-        data := source if isinstance(source, Shipped) else source.data, Shipped | ImageData
-    ):
+    data = source if isinstance(source, Shipped) else source.data
+    if not isinstance(data, Shipped | ImageData):
         raise TypeError(
             "This Learner has loaders of its own, so it cannot preprocess an image. "
             "Pass a float N×C×H×W batch, such as next(iter(loader))[0]."

@@ -106,6 +106,10 @@ def _framed(*parts: str) -> str:
     return as_text_block(f"<div {frame}>{''.join(parts)}</div>")
 
 # %% ../../nbs/widgets/cards.ipynb #68fff86c
+_IN_BULK = ("keep", "Keep"), ("drop", "Drop"), ("undo", "Undo"), ("relabel", "Relabel as suggested")
+_GROUPS = ("page", "Page"), ("labels", "All wrong labels"), ("copies", "All copies"), ("no", "None")
+
+
 @dataclass
 class Deck:
     """The `cards` of an `audit` of `data`, with the `decisions` so far."""
@@ -231,26 +235,12 @@ class Deck:
 
     def grid_html(self, at: int, picked: Collection[str]) -> str:
         """The page of tiles that has place `at`. Its buttons decide about the `picked` paths."""
-        groups = {
-            "page": "This page",
-            "labels": "All wrong labels",
-            "copies": "All copies",
-            "none": "None",
-        }
-        actions = {
-            "keep": "Keep",
-            "drop": "Drop",
-            "undo": "Undo",
-            "relabel": "Relabel as suggested",
-        }
-        buttons = (
-            _button(text, f"all {key}" * bool(picked), text[0]) for key, text in actions.items()
-        )
+        buttons = (_button(text, f"all {key}" * bool(picked), text[0]) for key, text in _IN_BULK)
         tiles = (self._tile(card, picked=card.path in picked) for card in self.group("page", at))
         return _framed(
             self._paging(at - at % _PAGE, _PAGE, _button("Grid", "grid", "G", pressed=True)),
             _line(*buttons, f'<b role="status">{len(picked):,} selected</b>'),
-            _line("Select", *(_button(text, f"select {key}") for key, text in groups.items())),
+            _line("Select", *(_button(text, f"select {key}") for key, text in _GROUPS)),
             f'<div class="itk-findings">{"".join(tiles)}</div>',
         )
 

@@ -134,7 +134,7 @@ def _train(learn: Learner, review: _Review, export: Path | None) -> None:
     if before and (changed := len(_validation(old) - _validation(learn.data))):
         said.append(
             f"The decisions changed {count_of(changed, 'validation image')}, so the earlier "
-            f"{score_text(*before)} is not comparable. Labels that a model suggested flatter it."
+            f"{score_text(*before)} is not comparable. Suggested labels flatter the model."
         )
     said.append(f"Exported to {learn.export(export)}." if export else None)
     review.outcomes[fit.end] = " ".join(filter(None, said))
@@ -142,7 +142,7 @@ def _train(learn: Learner, review: _Review, export: Path | None) -> None:
 # %% ../../nbs/widgets/review.ipynb #bbd87de8
 _LEFT_OUT = {
     "keep": "Those still selected were decided earlier, and can only be undone.",
-    "drop": "Those still selected are conflicts, which are dropped one by one, or were decided earlier.",
+    "drop": "Those still selected are conflicts, to drop on their cards, or were decided earlier.",
     "relabel": "No label is suggested for those still selected.",
 }
 
@@ -163,14 +163,10 @@ class ReviewView(LearnerPanel):
         self.training = Job(self, "retrain", "Train with these decisions", self._start_training)
         self.note, self.summary, self.outcome = w.HTML(), w.HTML(), w.HTML()
         self.card = View(self.acting(self._pressed), ["view", "keys"])
-        top = row(
-            self.job.start_button,
-            self.training.start_button,
-            self.job.stop_button,
-            self.training.stop_button,
-        )
+        # Beside the buttons, a first decision's notice does not move the card under the mouse.
+        buttons = self.job.start_button, self.training.start_button, self.job.stop_button
         style = w.HTML(f"<style>{asset('review.css')}</style>", layout={"display": "none"})
-        above = [top, self.job.message, self.outcome, self.note, self.message]
+        above = [row(*buttons, self.outcome), self.job.message, self.note, self.message]
         self.lay_out([*above, self.card, self.summary, style])
 
     @property
@@ -209,9 +205,7 @@ class ReviewView(LearnerPanel):
             self._pressed_on_a_card(message)
 
     def _decide_all(self, action: str, deck: Deck, review: _Review) -> None:
-        paths = [
-            card.path for card in deck.cards if card.path in self._picked and card.allows(action)
-        ]
+        paths = [c.path for c in deck.cards if c.path in self._picked and c.allows(action)]
         if action == "undo":
             review.corrections.record(dict.fromkeys(paths))
         elif review.result:
@@ -257,29 +251,24 @@ class ReviewView(LearnerPanel):
 
     def _progress(self, own: _Review) -> tuple[str, bool]:
         """How far the decisions have reached the Learner, and whether training is due."""
-        learn, fit = self.learn, self.learn.run.fit
-        is_due = own.corrections.are_pending(fit.start.parts.data if fit else None)
+        learn, fit, task = self.learn, self.learn.run.fit, self.learn.task
         if isinstance(learn.model, _NoModel):
-            how = (
-                "To train with these decisions, open the data again, as itk.fine_tune(folder) does"
-            )
-            option = f", with corrections={str(own.corrections.file)!r}"
-            return note_html(
-                f"{how}{option * (own.corrections.file != own.data.corrections.file)}." * is_due
-            ), False
+            how = "To train with the decisions, open the data again, as fine_tune(folder) does."
+            if (file := own.corrections.file) != own.data.corrections.file:
+                how += f" Pass corrections={str(file)!r}."
+            return note_html(how), False
         if self.training.running:
             return status_html(learn) if learn.job == "fit" else note_html("Working…"), False
         if error := self.training.error:
             return error_html(error), True
-        if is_due or own.corrections.are_pending():
-            nor = f" Nor does {self._export}." * bool(self._export)
-            return warning_html(f"The Learner does not have the latest decisions yet.{nor}"), True
-        if said := fit and own.outcomes.get(fit.end):
-            return heading_html(str(said)), False
-        was_stopped = bool(
-            fit and learn.task and learn.task.name == "retrain" and learn.task.stopping
-        )
-        return warning_html("Training with the decisions was stopped." * was_stopped), was_stopped
+        if any(map(own.corrections.are_pending, [None, fit.start.parts.data if fit else None])):
+            return warning_html(
+                f"Not in the model{' or its export' * bool(self._export)} yet."
+            ), True
+        if said := own.outcomes.get(fit.end if fit else None):
+            return heading_html(said), False
+        was_stopped = bool(fit and task and task.name == "retrain" and task.stopping)
+        return warning_html("That training was stopped." * was_stopped), was_stopped
 
     def redraw(self) -> None:
         self.job.redraw()
@@ -289,8 +278,8 @@ class ReviewView(LearnerPanel):
         train.disabled = self.shown.busy or not is_due
         show(train, own and not isinstance(self.learn.model, _NoModel))
         show(self.job.start_button, own)
-        show(self.job.stop_button, self.job.running)
-        show(self.training.stop_button, self.training.running)
+        self.job.stop_button.disabled = not (self.job.running or self.training.running)
+        show(self.job.stop_button, not self.job.stop_button.disabled)
         show(self.job.message, not self.training.running)
         self.note.value, self._deck = self._note(own), None
         try:
@@ -324,10 +313,8 @@ class ReviewView(LearnerPanel):
             doing = f"Looking at the images: {own.done:.0%}" if own.done else "Loading the model"
             return note_html("Judging the labels…" if own.done == 1 else f"{doing}…")
         if own.result:
-            stale = "The data has changed since this audit. Audit again to judge it as it is now."
-            return heading_html(repr(own.result)[1:-1]) + warning_html(
-                stale * (own.result.data is not own.data)
-            )
+            stale = "The data has changed since this audit." * (own.result.data is not own.data)
+            return heading_html(repr(own.result)[1:-1]) + warning_html(stale)
         if self._model is not None:
             judge = "the model that you passed"
         elif has_unbiased_features(self.learn):

@@ -227,9 +227,8 @@ class RunBrowser(Panel):
         first, chosen = self._page * _PAGE, self.selected
         self._shown_rows = rows = rows.iloc[first : first + _PAGE]
         opened = self.opened and self.opened.learn.run_dir
-        self.title.value = (
-            heading_html(f"Opened: {os.path.relpath(opened, self.root)}") if opened else ""
-        )
+        name = os.path.relpath(opened, self.root) if opened else ""
+        self.title.value = name and heading_html(f"Opened: {name}")
         self.listing.html = _table(rows, self._chosen, self._order, live=True) if count else ""
         for control, usable in [
             (self.back_button, first),
@@ -254,11 +253,8 @@ class RunBrowser(Panel):
 
     @property
     def saved_html(self) -> str:
-        listing = (
-            _table(self._shown_rows, self._chosen, self._order, live=False)
-            if len(self._shown_rows)
-            else ""
-        )
+        rows = self._shown_rows
+        listing = _table(rows, self._chosen, self._order, live=False) if len(rows) else ""
         opened = self.opened.saved_html if self.opened else ""
         return str(
             listing + (self._chart.images() if self._chart else "") + self.settings.html + opened
