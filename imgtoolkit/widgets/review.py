@@ -161,11 +161,12 @@ class ReviewView(LearnerPanel):
         self._picked, self._is_grid, self._is_zoomed = set[str](), False, False
         self.job = Job(self, "audit", "Audit", self._start)
         self.training = Job(self, "retrain", "Train with these decisions", self._start_training)
-        self.note, self.summary, self.outcome = w.HTML(), w.HTML(), w.HTML()
+        self.note, self.summary, self.outcome = w.HTML(), w.HTML(), self.training.message
         self.card = View(self.acting(self._pressed), ["view", "keys"])
-        # Beside the buttons, a first decision's notice does not move the card under the mouse.
-        buttons = self.job.start_button, self.training.start_button, self.job.stop_button
+        jobs = self.job, self.training
+        buttons = [job.start_button for job in jobs] + [job.stop_button for job in jobs]
         style = w.HTML(f"<style>{asset('review.css')}</style>", layout={"display": "none"})
+        # Beside the buttons, a first decision's notice does not move the card under the mouse.
         above = [row(*buttons, self.outcome), self.job.message, self.note, self.message]
         self.lay_out([*above, self.card, self.summary, style])
 
@@ -278,8 +279,8 @@ class ReviewView(LearnerPanel):
         train.disabled = self.shown.busy or not is_due
         show(train, own and not isinstance(self.learn.model, _NoModel))
         show(self.job.start_button, own)
-        self.job.stop_button.disabled = not (self.job.running or self.training.running)
-        show(self.job.stop_button, not self.job.stop_button.disabled)
+        for job in (self.job, self.training):
+            show(job.stop_button, job.running)
         show(self.job.message, not self.training.running)
         self.note.value, self._deck = self._note(own), None
         try:
