@@ -114,6 +114,25 @@ def test_any_other_run_gets_a_fit_like_its_last(root, tmp_path, schedule):
     assert learn.classes == ["blue", "green", "red"] and "not comparable" in view.outcome.value
 
 
+def test_an_untrained_learner_gets_only_the_data_and_an_unfrozen_one_a_new_head(root):
+    view = audited(learn := learner(root))
+    view.result.drop("green/1.jpg")
+    view.sync()
+    assert view.training.start_button.description == "Apply these decisions"
+    train(view)
+    assert len(learn.data.frame) == 74 and not learn.run.fits and not view.outcome.value
+    learn.fit_head()
+    learn.fit(1)
+    for image in ("green/2.jpg", "green/3.jpg"):
+        view.result.drop(image)
+        view.sync()
+        train(view)
+    assert [fit.number for fit in learn.run.fits] == [0, 1, 3]
+    learn.undo()
+    view.sync()
+    assert "Not in the model" in view.outcome.value
+
+
 def test_a_conflict_is_not_dropped_in_bulk(root):
     shutil.copy(root / "green/9.jpg", root / "green/9 copy.jpg")
     shutil.copy(root / "green/8.jpg", root / "red/other.jpg")

@@ -46,14 +46,14 @@ def _as_trained(origin: dict[str, Any], fit: FitRecord, folder: Path, device: An
     if not now.corrections.are_pending(origin):
         return now
     source, applied = now.corrections.source, origin.get("corrected")
-    if applied and (split := read_split(folder)) is not None:
+    if (split := read_split(folder) if applied else None) is not None:
         had = listing_in_record({"arguments": {"root": now.root}}, split)
         rows = zip(source.paths, source.splits, strict=True)
         decisions = {path: Decision("drop", ()) for path, side in rows if side != "test"}
         decisions |= {p: Decision("relabel", x) for p, x in zip(had.paths, had.labels, strict=True)}
         source = corrected(source, decisions)
     data = opened_again(now, source, corrections=False)
-    data = data.with_split(folder) if applied else data
+    data = data if split is None else data.with_split(folder)
     if applied and images_summary(as_cells(data.manifest)) != fit.settings.get("images"):
         warn(f"The run's labels are not on record, so {now.corrections.file} applies as it is now.")
         return now
