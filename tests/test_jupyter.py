@@ -482,8 +482,9 @@ def test_twenty_long_labels_from_a_plain_loader_in_a_narrow_pane(lab):
     expect(view.locator("td button")).to_have_count(20)
     names = view.locator('th[scope="row"]').all_inner_texts()
     assert len(set(names)) == 21 and "13" in names[13] and max(map(len, names)) < 30
-    until(lambda: pictures(view) == 16)
-    assert view.locator("img").evaluate_all("all => all.every(img => img.naturalHeight === 96)")
+    until(lambda: pictures(view.locator("summary")) == 16)
+    small = view.locator("summary img")
+    assert small.evaluate_all("all => all.every(img => img.naturalHeight === 96)")
     assert view.evaluate("view => view.getBoundingClientRect().right") < 700
 
 
@@ -547,7 +548,7 @@ def test_a_review_by_keys_and_by_mouse_in_a_narrow_pane(lab):
     assert card.evaluate("card => card.scrollWidth <= card.clientWidth")
     lab.press("Drop")
     expect(shown(lab, "1 relabelled, 2 dropped, 1 kept")).to_be_visible()
-    expect(shown(lab, "To train with these decisions")).to_be_visible()
+    expect(shown(lab, "Not in the model yet")).to_be_visible()
     assert lab.page.locator(".jp-CodeCell").count() == cells
 
     lab.run("itk.review('tinted')")

@@ -135,6 +135,8 @@ def test_a_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
     python(
         "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl")
     )
+    for asset in (ROOT / "imgtoolkit/assets").rglob("*"):
+        assert (site / asset.relative_to(ROOT)).exists()
     monkeypatch.setenv("PYTHONPATH", str(site))
     monkeypatch.setenv("IMGTOOLKIT_CACHE", str(tmp_path / "cache"))
     script = "import imgtoolkit as itk; print(itk.__file__, len(itk.sample_data().frame))"

@@ -186,7 +186,8 @@ def fine_tune(
         found = "\n- ".join(error.lines)
         raise ValueError(
             f"{run_dir} holds a run that differs from this one:\n- {found}\n"
-            "Choose another run_dir. The images need not be embedded again."
+            "Choose another run_dir: the images need not be embedded again. Or get that run "
+            "back, with the labels that it had, from itk.Run.open(run_dir).learner()."
         ) from None
     if learn.validates:
         say(f"The head alone: {_in_words(learn)}.")
