@@ -318,7 +318,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'imgtoolkit/core/describe.py'),
                                           'imgtoolkit.core.describe.without_addresses': ( 'core/describe.html#without_addresses',
                                                                                           'imgtoolkit/core/describe.py')},
-            'imgtoolkit.core.devices': { 'imgtoolkit.core.devices.Card': ('core/devices.html#card', 'imgtoolkit/core/devices.py'),
+            'imgtoolkit.core.devices': { 'imgtoolkit.core.devices.Gpu': ('core/devices.html#gpu', 'imgtoolkit/core/devices.py'),
                                          'imgtoolkit.core.devices.choose_precision': ( 'core/devices.html#choose_precision',
                                                                                        'imgtoolkit/core/devices.py'),
                                          'imgtoolkit.core.devices.gpu_problem': ( 'core/devices.html#gpu_problem',

@@ -49,7 +49,9 @@ class Audited:
 
     def __post_init__(self) -> None:
         self.places = [
-            (split, row) for split, own in self.loaders.items() for row in range(len(own.indices))
+            (split, row)
+            for split, of_split in self.loaders.items()
+            for row in range(len(of_split.indices))
         ]
         self.paths = [path for loader in self.loaders.values() for path in loader.paths]
 
@@ -63,8 +65,8 @@ class Audited:
         split, names = self.places[index][0], list(self.labels(index))
         loader = self.loaders[split]
         label = names if loader.multi_label else next(iter(names), None)
-        own = {"path": self.paths[index], "split": split, "issue": issue, "score": score}
-        return dict.fromkeys(_COLUMNS) | own | {"label": label} | more
+        cells = {"path": self.paths[index], "split": split, "issue": issue, "score": score}
+        return dict.fromkeys(_COLUMNS) | cells | {"label": label} | more
 
 
 def label_findings(

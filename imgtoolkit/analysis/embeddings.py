@@ -87,9 +87,9 @@ def _key(engine: Engine, loader: ImageLoader, folder: Path) -> str:
     model, heads = engine.model, find_heads(engine.model)
     weights = {k: x for k, x in model.state_dict().items() if k.rpartition(".")[0] not in heads}
     layers = describe_layers(model) | dict.fromkeys(heads)
-    own = {k: line for k, line in describe_own_layers(model).items() if ".num_" not in k}
+    described = {k: line for k, line in describe_own_layers(model).items() if ".num_" not in k}
     preprocessing = describe_preprocessing(loader)
-    return state_digest([str(folder), weights, layers, own, engine.precision, preprocessing])
+    return state_digest([str(folder), weights, layers, described, engine.precision, preprocessing])
 
 # %% ../../nbs/analysis/embeddings.ipynb #d3e082e6
 def _still_hold(known: Rows, engine: Engine, loader: ImageLoader) -> bool:
@@ -126,7 +126,9 @@ def embed(
     wanted: list[bytes] = digests[loader.indices].tolist()
     known = known if known and _still_hold(known, engine, loader) else {}
     new = {
-        own: index for own, index in zip(wanted, loader.indices, strict=True) if own not in known
+        digest: index
+        for digest, index in zip(wanted, loader.indices, strict=True)
+        if digest not in known
     }
     indices, found, is_first = np.array([*new.values()], np.int64), Rows(), world().rank == 0
     rest = replace(loader, indices=indices, training=False, on_bad_file="raise")
@@ -145,4 +147,6 @@ def embed(
             _write_cache(cache, known | found)
     known |= found
     width = head_weights(engine.model)[0].shape[1]
-    return torch.from_numpy(np.array([known[own] for own in wanted], np.float32).reshape(-1, width))
+    return torch.from_numpy(
+        np.array([known[digest] for digest in wanted], np.float32).reshape(-1, width)
+    )

@@ -107,10 +107,10 @@ def _deal_groups(order: list[int], kinds: list[int], groups: Sequence[str]) -> l
     folds, dealt = [0] * len(order), [Counter[int]() for _ in range(FOLDS)]
     sizes = [0] * FOLDS
     for rows in sorted(members.values(), key=len, reverse=True):
-        own = Counter(kinds[row] for row in rows)
-        loads = [sum(n * held[kind] for kind, n in own.items()) for held in dealt]
+        in_group = Counter(kinds[row] for row in rows)
+        loads = [sum(n * held[kind] for kind, n in in_group.items()) for held in dealt]
         *_, fold = min(zip(loads, sizes, range(FOLDS), strict=True))
-        dealt[fold].update(own)
+        dealt[fold].update(in_group)
         sizes[fold] += len(rows)
         for row in rows:
             folds[row] = fold
@@ -189,7 +189,7 @@ def fit_probe(
     with torch.enable_grad():
         solution, trial = _logistic(problem, folds, used)
     if not multi_label and prior is None and n > FOLDS:
-        each = torch.stack([problem.discriminant(own, balance) for own in used])
+        each = torch.stack([problem.discriminant(fold_rows, balance) for fold_rows in used])
         if (other := _judge(problem, each, folds)).brier < 1.05 * trial.brier:
             solution, trial = problem.discriminant(folds >= 0, balance), other
     temperature = 1.0 if prior else trial.temperature  # a prior may have seen the held-out images

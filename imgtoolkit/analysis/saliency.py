@@ -174,8 +174,8 @@ def explain(
         raise TypeError(f"explain takes a Learner or a Classifier, not a {type(source).__name__}.")
     facts: Any = source if isinstance(source, Shipped) else source.data
     options = facts.options if isinstance(facts, Shipped | ImageData) else None
-    own = facts if options else facts[0] if isinstance(facts, tuple | list) else facts.train
-    classes = class_names(own) or []
+    judged = facts if options else facts[0] if isinstance(facts, tuple | list) else facts.train
+    classes = class_names(judged) or []
     x, paths = _batch(source, images)
     if not len(x):
         raise ValueError("There are no images to explain.")
@@ -184,7 +184,7 @@ def explain(
     with nullcontext() if isinstance(source, Shipped) else source.evaluating():
         found = grad_cam(source.model, x, (size[0], size[1]), targets)
     logits = found.logits / getattr(source, "temperature", 1.0)
-    is_binary = getattr(own, "multi_label", False) or logits.shape[1] == 1
+    is_binary = getattr(judged, "multi_label", False) or logits.shape[1] == 1
     chances = logits.sigmoid() if is_binary else logits.softmax(dim=1)
     return Saliency(
         found.maps.numpy(),

@@ -88,7 +88,7 @@ def frozen_prefixes(model: nn.Module) -> list[str]:
 
     mixed = {prefix for name in trains if trains[name] for prefix in prefixes(name)}
     frozen = (prefixes(name) for name in trains if not trains[name])
-    return list(dict.fromkeys(next(p for p in own if p not in mixed) for own in frozen))
+    return list(dict.fromkeys(next(p for p in ancestry if p not in mixed) for ancestry in frozen))
 
 
 def freeze_prefixes(model: nn.Module, frozen: Iterable[str]) -> None:

@@ -72,16 +72,16 @@ def preserve_model(model: nn.Module) -> Iterator[None]:
     try:
         for weight, data, _ in weights:
             weight.grad, weight.data = None, data.clone()
-        for module, own in buffers:
-            for name, buffer in own.items():  # a scripted module's have no `update`
+        for module, by_name in buffers:
+            for name, buffer in by_name.items():  # a scripted module's have no `update`
                 _buffers(module)[name] = clones.get(id(buffer))
         with preserve_modes(model):
             yield
     finally:
         for weight, data, grad in weights:
             weight.data, weight.grad = data, grad
-        for module, own in buffers:
-            for name, buffer in own.items():
+        for module, by_name in buffers:
+            for name, buffer in by_name.items():
                 _buffers(module)[name] = buffer
 
 # %% ../../nbs/core/state.ipynb #cc0bf4bb
@@ -120,11 +120,11 @@ def state_digest(state: Any) -> str:
 # %% ../../nbs/core/state.ipynb #5e44a6b4
 def check_shapes(model: nn.Module, weights: Mapping[str, Any], source: object) -> None:
     """Raise unless `weights`, which come from `source`, fit `model`."""
-    own = model.state_dict()
-    lazy = {name for name, tensor in own.items() if nn.parameter.is_lazy(tensor)}
+    current = model.state_dict()
+    lazy = {name for name, tensor in current.items() if nn.parameter.is_lazy(tensor)}
     wanted, found = (
         {name: tuple(getattr(x, "shape", ())) for name, x in state.items() if name not in lazy}
-        for state in (own, weights)
+        for state in (current, weights)
     )
     for name in wanted | found:
         if wanted.get(name) != found.get(name):

@@ -134,8 +134,12 @@ def as_files(
                 files.append(image)
                 continue
             folder = folder or stack.enter_context(TemporaryDirectory(prefix="imgtoolkit-"))
-            own = getattr(image, "filename", None) or getattr(image, "name", None)
-            name = os.fspath(own) if isinstance(own, str | os.PathLike) else f"image {place}"
+            given_name = getattr(image, "filename", None) or getattr(image, "name", None)
+            name = (
+                os.fspath(given_name)
+                if isinstance(given_name, str | os.PathLike)
+                else f"image {place}"
+            )
             try:
                 _write(image, file := Path(folder, str(place)), name, colors)
             except BadImageError as error:

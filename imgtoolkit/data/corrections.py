@@ -204,9 +204,9 @@ class Corrections:
         name, multi_label = self._name(path), self.source.multi_label
         action, labels, was = *decision, self.source.labels[self._rows[name]]
         if multi_label and self.classes:  # the labels that classes= hides were not judged
-            labels += tuple(own for own in was if own not in self.classes)
+            labels += tuple(old_label for old_label in was if old_label not in self.classes)
         if action != "drop":
-            known = {self._classes.find(_cell(own)) or own for own in was}
+            known = {self._classes.find(_cell(old_label)) or old_label for old_label in was}
             action = "keep" if {*labels} == known else "relabel"
         label = _joined(labels, multi_label) if action == "relabel" else ""
         return Entry(_cell(name), action, label, _joined(was, multi_label), line)
@@ -260,17 +260,21 @@ def corrected(listing: Listing, decisions: Mapping[str, Decision]) -> Listing:
     """`listing` with the new labels, and without the images that are dropped."""
     if not decisions:
         return listing
-    own = [decisions.get(path) for path in listing.paths]
-    labels = [new.labels if new else old for new, old in zip(own, listing.labels, strict=True)]
-    return replace(listing, labels=labels).where(not new or new.action != "drop" for new in own)
+    per_image = [decisions.get(path) for path in listing.paths]
+    labels = [
+        new.labels if new else old for new, old in zip(per_image, listing.labels, strict=True)
+    ]
+    return replace(listing, labels=labels).where(
+        not new or new.action != "drop" for new in per_image
+    )
 
 
 def as_corrected(
-    listing: Listing, classes: Sequence[str], own: Corrections | None = None
+    listing: Listing, classes: Sequence[str], corrections: Corrections | None = None
 ) -> Listing:
     """A folder's `listing` after its `own` corrections, or else those in it and above it."""
-    if own and listing.root.is_relative_to(own.source.root):
-        files = {own.source.root: own.file}
+    if corrections and listing.root.is_relative_to(corrections.source.root):
+        files = {corrections.source.root: corrections.file}
     else:
         files = {place: place / FILE_NAME for place in (*listing.root.parents[::-1], listing.root)}
     decisions, remarks = dict[str, Decision](), listing.remarks
@@ -282,6 +286,6 @@ def as_corrected(
 
 def changes_digest(root: Path, decisions: Mapping[str, Decision]) -> str | None:
     """A digest of the decisions that change the data, if any do."""
-    changes = {path: own for path, own in decisions.items() if own.action != "keep"}
+    changes = {path: decision for path, decision in decisions.items() if decision.action != "keep"}
     rows = zip(Listing(root, list(changes)).names(), changes.values(), strict=True)
     return state_digest(json.dumps(sorted(rows))) if changes else None

@@ -88,7 +88,8 @@ def _open_store(
 
 def _frame(listing: Listing) -> pd.DataFrame:
     labels = [
-        list(own) if listing.multi_label else own[0] if own else None for own in listing.labels
+        list(names) if listing.multi_label else names[0] if names else None
+        for names in listing.labels
     ]
     return pd.DataFrame(
         {"path": listing.paths, "label": labels, "split": listing.splits}, dtype=object
@@ -223,7 +224,9 @@ class ImageData:
         if not part.is_drawn:
             return self
         known = known_sides(read_manifest(manifest), listing.names(), part.images.digests)
-        if all(side in (None, own) for side, own in zip(known, listing.splits, strict=True)):
+        if all(
+            side in (None, current) for side, current in zip(known, listing.splits, strict=True)
+        ):
             return self
         sides = draw_split(
             replace(listing, splits=known), self.settings.fraction, self.options.seed
@@ -440,7 +443,9 @@ class ImageData:
         """A twin with the same images and split."""
         twin = self._twin(mean=[*mean], std=[*std])
         twin.options = options = replace(self.options, mean=mean, std=std)
-        twin.train, twin.valid = (replace(own, options=options) for own in (self.train, self.valid))
+        twin.train, twin.valid = (
+            replace(loader, options=options) for loader in (self.train, self.valid)
+        )
         return twin
 
     @property

@@ -112,14 +112,14 @@ def without_masks(listing: Listing, images: CheckedImages, classes: Sequence[str
     """A folder's `listing`, less the masks of its photos. Any of `classes` may be refused."""
     if _may_hold_masks(listing, images):
         paths, labels, masks = listing.paths, listing.labels, _masks(listing, images)
-        own = {row for row, photo in masks.items() if labels[row] == labels[photo]}
-        listing = listing.where(row not in own for row in range(len(paths)))
-        if own:
+        among = {row for row, photo in masks.items() if labels[row] == labels[photo]}
+        listing = listing.where(row not in among for row in range(len(paths)))
+        if among:
             listing.remarks.notes.append(
-                f"Masks of other images were left out: {len(own):,}, such as {paths[min(own)]}."
+                f"Masks of other images were left out: {len(among):,}, such as {paths[min(among)]}."
             )
         if classes:
-            _refuse_mask_folders(listing, [paths[row] for row in masks.keys() - own], classes)
+            _refuse_mask_folders(listing, [paths[row] for row in masks.keys() - among], classes)
     if odd := [name for name in classes if _UNLABELLED.fullmatch(column_key(name))]:
         leave_out = f"exclude={odd} to leave it out, or " if len(odd) < len(classes) else ""
         raise ValueError(

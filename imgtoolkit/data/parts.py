@@ -109,10 +109,15 @@ def respelled(listing: Listing, classes: Sequence[str]) -> Listing:
     changes = [f"{old} as {spelt}" for old, spelt in sorted(new.items()) if old != spelt]
     if listing.classes or not changes:
         return listing
-    spelt = {own: tuple(dict.fromkeys(new.get(name, name) for name in own)) for own in counts}
+    spelt = {
+        label_set: tuple(dict.fromkeys(new.get(name, name) for name in label_set))
+        for label_set in counts
+    }
     remarks = listing.remarks.copy()
     remarks.notes.append(f"Labels were read in one spelling: {some(changes)}.")
-    return replace(listing, labels=[spelt[own] for own in listing.labels], remarks=remarks)
+    return replace(
+        listing, labels=[spelt[label_set] for label_set in listing.labels], remarks=remarks
+    )
 
 # %% ../../nbs/data/parts.ipynb #82e0f8bd
 def copies_among(
@@ -130,7 +135,9 @@ def _only_classes(listing: Listing, classes: Sequence[str], spared: Collection[s
     kept = {labels: tuple(n for n in labels if n in wanted) for labels in set(listing.labels)}
     listing = replace(listing, labels=[kept[labels] for labels in listing.labels])
     pairs = zip(listing.paths, listing.labels, strict=True)
-    listing = listing.where(listing.multi_label or bool(own) or p in spared for p, own in pairs)
+    listing = listing.where(
+        listing.multi_label or bool(label_set) or p in spared for p, label_set in pairs
+    )
     if others := [name for name in found if name not in wanted]:
         listing.remarks.notes.append(f"Not in classes=, and left out: {some(others)}.")
     return listing
@@ -138,16 +145,16 @@ def _only_classes(listing: Listing, classes: Sequence[str], spared: Collection[s
 # %% ../../nbs/data/parts.ipynb #c497e2eb
 def _within(decisions: Mapping[str, Decision], classes: Collection[str]) -> dict[str, Decision]:
     return {
-        path: own._replace(labels=tuple(name for name in own.labels if name in classes))
-        for path, own in decisions.items()
+        path: decision._replace(labels=tuple(name for name in decision.labels if name in classes))
+        for path, decision in decisions.items()
     }
 
 
 def _split_then_correct(
     part: Part, decisions: Mapping[str, Decision], settings: DataSettings, seed: int
 ) -> Part:
-    def labelled(own: Listing) -> Listing:
-        return own.where(own.multi_label or bool(labels) for labels in own.labels)
+    def labelled(rows: Listing) -> Listing:
+        return rows.where(rows.multi_label or bool(labels) for labels in rows.labels)
 
     listing = part.listing
     before = part.narrowed_to(labelled(listing)) if decisions else part
@@ -158,9 +165,9 @@ def _split_then_correct(
         return part
     sides = dict(zip(split.paths, split.splits, strict=True))
     splits = [sides.get(*pair) for pair in zip(listing.paths, listing.splits, strict=True)]
-    own = dict(zip(listing.paths, listing.groups, strict=False))
-    own |= zip(split.paths, split.groups, strict=False)
-    groups = [own.get(path, "") for path in listing.paths] if own else []
+    group_of = dict(zip(listing.paths, listing.groups, strict=False))
+    group_of |= zip(split.paths, split.groups, strict=False)
+    groups = [group_of.get(path, "") for path in listing.paths] if group_of else []
     listing = replace(listing, splits=splits, groups=groups, remarks=split.remarks)
     listing = labelled(corrected(listing, decisions))
     if None in listing.splits:
@@ -181,9 +188,9 @@ def open_training(
         listing = listing.where(split != "test" for split in listing.splits)
     if settings.classes:
         decisions = _within(decisions, settings.classes)
-        spared = {path for path, own in decisions.items() if own.labels}
+        spared = {path for path, decision in decisions.items() if decision.labels}
         listing = _only_classes(listing, settings.classes, spared)
-    dropped = {path for path, own in decisions.items() if own.action == "drop"}
+    dropped = {path for path, decision in decisions.items() if decision.action == "drop"}
     part = check_listing(
         listing, settings.cache_folder, options.threads, settings.on_bad_file, dropped
     )
@@ -215,9 +222,9 @@ def open_training(
 def mirrored_classes(part: Part, folder: Path, options: PipelineOptions) -> list[tuple[str, str]]:
     """The pairs of classes that flipping would confuse. `folder` is the cache's."""
     listing, digests = part.listing, part.images.facts["digest"]
-    kinds = {own: code for code, own in enumerate(sorted({*listing.labels}))}
+    kinds = {label_set: code for code, label_set in enumerate(sorted({*listing.labels}))}
     codes = np.fromiter(map(kinds.__getitem__, listing.labels), int, len(digests))
-    rows, names = sample_by_class(digests, codes), [" | ".join(own) for own in kinds]
+    rows, names = sample_by_class(digests, codes), [" | ".join(label_set) for label_set in kinds]
     pairs = remembered(
         memory_file(folder, listing.root, f"mirrors{len(kinds)}"),
         (digests[rows], codes[rows], str(options.colors)),
@@ -238,9 +245,9 @@ def scorable(listing: Listing, classes: Sequence[str]) -> Listing:
     labelled, skipped = any(known.values()), []
     if labelled and not listing.multi_label:
         skipped = [
-            (path, f"training has no class {some(own)}" if own else "it has no label")
-            for path, own in zip(listing.paths, listing.labels, strict=True)
-            if len(known[own]) != 1
+            (path, f"training has no class {some(label_set)}" if label_set else "it has no label")
+            for path, label_set in zip(listing.paths, listing.labels, strict=True)
+            if len(known[label_set]) != 1
         ]
     left_out = {path for path, _ in skipped}
     test = listing.where(path not in left_out for path in listing.paths)
@@ -249,6 +256,6 @@ def scorable(listing: Listing, classes: Sequence[str]) -> Listing:
             f"No test label ({some(class_names_in(listing))}) is a training class, so the test "
             "images count as unlabelled."
         )
-    test.labels, test.skipped = [known[own] for own in test.labels], skipped
+    test.labels, test.skipped = [known[label_set] for label_set in test.labels], skipped
     test.classes = list(classes) if labelled else None
     return test

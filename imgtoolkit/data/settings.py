@@ -96,12 +96,12 @@ def _names(owner: Any) -> list[str]:
 
 def read_options(keywords: Mapping[str, Any]) -> tuple[DataSettings, PipelineOptions]:
     """A constructor's keywords, checked and sorted by their owner."""
-    own, pipeline = _names(DataSettings), _names(PipelineOptions)
-    for name in keywords.keys() - {*own, *pipeline}:
-        hint = get_close_matches(name, own + pipeline, n=1)
-        advice = f"Did you mean {hint[0]!r}?" if hint else f"Choose from {own + pipeline}."
+    data_names, pipeline = _names(DataSettings), _names(PipelineOptions)
+    for name in keywords.keys() - {*data_names, *pipeline}:
+        hint = get_close_matches(name, data_names + pipeline, n=1)
+        advice = f"Did you mean {hint[0]!r}?" if hint else f"Choose from {data_names + pipeline}."
         raise TypeError(f"There is no option {name!r}. {advice}")
-    settings = DataSettings(**{name: keywords[name] for name in own if name in keywords})
+    settings = DataSettings(**{name: keywords[name] for name in data_names if name in keywords})
     changes = {name: keywords[name] for name in pipeline if name in keywords}
     return settings, replace(settings.options or PipelineOptions(), **changes)
 

@@ -227,7 +227,7 @@ class Classifier:
         listing = respelled(list_source(folder, self.classes), self.classes)
         listing = as_corrected(listing, self.classes)
         labels = dict(zip(listing.paths, listing.labels, strict=True))
-        if not (names := sorted({name for own in labels.values() for name in own})):
+        if not (names := sorted({name for label_set in labels.values() for name in label_set})):
             raise ValueError(
                 f"The images in {folder} have no labels to score against. "
                 "Sort them into a folder for each class, or call predict."

@@ -82,7 +82,7 @@ def _answer(target: str, arguments: Mapping[str, Any]) -> Result:
                 line[:_WIDTH] for line in f"{type(error).__name__}: {error}".split("\n") if line
             ]
             result = Result("FAIL", "\n".join(said[: 3 * _LINES] + _places(frames[:0:-1])))
-    notes = list(dict.fromkeys(f"warning: {str(own.message)[:_WIDTH]}" for own in heard))
+    notes = list(dict.fromkeys(f"warning: {str(warning.message)[:_WIDTH]}" for warning in heard))
     return result._replace(text="\n".join([result.text, *notes[:_LINES]]))
 
 

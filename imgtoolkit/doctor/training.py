@@ -44,9 +44,9 @@ def _model(act_cls: Callable[[], nn.Module]) -> nn.Module:
 def _gradients(model: nn.Module) -> dict[str, Tensor]:
     """Each layer's, as one vector on the CPU."""
     return {
-        name: torch.cat([(0 * p if p.grad is None else p.grad).flatten() for p in own]).cpu()
+        name: torch.cat([(0 * p if p.grad is None else p.grad).flatten() for p in weights]).cpu()
         for name, layer in model.named_modules()
-        if (own := list(layer.parameters(recurse=False)))
+        if (weights := list(layer.parameters(recurse=False)))
     }
 
 # %% ../../nbs/doctor/training.ipynb #6d22e201
@@ -56,7 +56,9 @@ class _Taken(Callback):
 
     def after_backward(self, learn: LearnerView) -> None:
         self.gradients = _gradients(learn.model)
-        if learn.position.step and all(own.isfinite().all() for own in self.gradients.values()):
+        if learn.position.step and all(
+            gradient.isfinite().all() for gradient in self.gradients.values()
+        ):
             learn.stop()
 
 
@@ -79,8 +81,10 @@ def gradient_errors(device: str, precision: str, seed: int = 0) -> Mapping[str, 
     plain.load_state_dict(taken.state)
     F.cross_entropy(plain(x), y).backward()
     return {
-        name: ((taken.gradients[name] - own).norm() / own.norm()).nan_to_num(torch.inf).item()
-        for name, own in _gradients(plain).items()
+        name: ((taken.gradients[name] - expected).norm() / expected.norm())
+        .nan_to_num(torch.inf)
+        .item()
+        for name, expected in _gradients(plain).items()
     }
 
 # %% ../../nbs/doctor/training.ipynb #6ff6ff5e

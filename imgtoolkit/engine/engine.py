@@ -42,7 +42,12 @@ _TAKE_A_ZERO_GRADIENT = (Ranger, Muon, DecoupledSGD, SGD, Adam, AdamW)
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [p.grad for own in optimizer.param_groups for p in own["params"] if p.grad is not None]
+    return [
+        p.grad
+        for param_group in optimizer.param_groups
+        for p in param_group["params"]
+        if p.grad is not None
+    ]
 
 
 class _ZeroOnOverflow:

@@ -184,8 +184,8 @@ class Predictor:
             renumbered(torch.tensor(loader.labels), loader.classes, self.classes)  # fail early
         share_from_first_rank(self.engine.model.buffers())
         with nullcontext() if isinstance(loader, Iterator) else ResumableLoader(loader).borrowed():
-            own = self._own_share(loader, tta, loss)
-        shares = [share for share in gather(own) if len(share.logits)]
+            this_rank = self._own_share(loader, tta, loss)
+        shares = [share for share in gather(this_rank) if len(share.logits)]
         if not shares:
             raise ValueError(
                 "There are no samples to evaluate. "

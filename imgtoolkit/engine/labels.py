@@ -125,8 +125,8 @@ def count_labels(loader: Any) -> tuple[Tensor, int]:
     if isinstance(loader, ImageLoader):
         parts = [torch.tensor(loader.labels)]
     else:
-        own = [batch[-1].cpu() for batch in ResumableLoader(loader).sample(None)]
-        parts = [targets for share in gather(own) for targets in share]
+        sampled = [batch[-1].cpu() for batch in ResumableLoader(loader).sample(None)]
+        parts = [targets for share in gather(sampled) for targets in share]
     targets, known = torch.cat(parts), len(class_names(loader) or ())
     counts = targets.sum(dim=0) if targets.ndim == 2 else targets.long().bincount(minlength=known)
     return counts, len(targets)

@@ -44,7 +44,9 @@ def leaked_paths(loader: Any, trained: Collection[str]) -> frozenset[str]:
     if not isinstance(loader, ImageLoader):
         parts = getattr(loader, "loaders", None)
         each = (
-            (leaked_paths(own, trained) for own in parts) if isinstance(parts, list | tuple) else ()
+            (leaked_paths(part, trained) for part in parts)
+            if isinstance(parts, list | tuple)
+            else ()
         )
         return frozenset[str]().union(*each)
     digests = loader.store.images.facts["digest"][loader.indices].tolist() if trained else []

@@ -53,9 +53,9 @@ def balancing_weights(counts: Tensor, samples: float, multi_label: bool) -> tupl
 # %% ../../nbs/engine/losses.ipynb #40f2153d
 def loss_parameters(loss: Loss, model: nn.Module) -> list[nn.Parameter]:
     """The parameters of `loss` that are not the model's."""
-    own = list(loss.parameters()) if isinstance(loss, nn.Module) else []
-    known = set(model.parameters()) if own else set()
-    return [weight for weight in own if weight not in known]
+    weights = list(loss.parameters()) if isinstance(loss, nn.Module) else []
+    known = set(model.parameters()) if weights else set()
+    return [weight for weight in weights if weight not in known]
 
 
 def check_head(outputs: Any, targets: Tensor, n_classes: int | None, loss: Loss) -> None:

@@ -47,8 +47,8 @@ def _reloaded(loader: ImageLoader, options: PipelineOptions) -> ImageLoader:
 
 
 def _pretrained(data: ImageData, name: StrPath) -> tuple[Engine, PipelineOptions]:
-    backbone, own = Backbone(name), data.options
-    kept = {key: getattr(own, key) for key in ("value_range", "color_profiles", "resize_mode")}
+    backbone, current = Backbone(name), data.options
+    kept = {key: getattr(current, key) for key in ("value_range", "color_profiles", "resize_mode")}
     wanted = backbone.options(side := median_side(data))
     options = PipelineOptions(**wanted | kept)
     classes = backbone.export.classes if backbone.export else data.classes
@@ -116,7 +116,11 @@ def audit(
     join_process_group(data.device)
     splits = {"train": data.train, "valid": data.valid, "test": data.test}
     images = Audited({split: loader for split, loader in splits.items() if loader is not None})
-    loaders = {split: own for split, own in images.loaders.items() if own.classes is not None}
+    loaders = {
+        split: candidate
+        for split, candidate in images.loaders.items()
+        if candidate.classes is not None
+    }
     with preserve_rng():
         if isinstance(model, nn.Module):
             engine = Engine(model, next(model.parameters()).device, "auto")

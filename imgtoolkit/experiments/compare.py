@@ -61,8 +61,8 @@ def _make(name: str, factory: Callable[..., Learner], seed: int, folder: Path | 
         )
     learn.seed, learn.note = seed, learn.note or f"{name}, seed {seed}"
     if folder is not None:
-        own = f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}-{digest(name)[:6]}"
-        learn.run_dir = folder / own / f"seed-{seed}"
+        folder_name = f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}-{digest(name)[:6]}"
+        learn.run_dir = folder / folder_name / f"seed-{seed}"
     return learn
 
 

@@ -106,8 +106,8 @@ class Comparison:
         runs = dict(iter(self.frame.groupby("variant", sort=False)))
         first = next(iter(runs.values()))[self.metric].to_numpy()
         rows: list[dict[str, Any]] = []
-        for name, own in runs.items():
-            values = own[self.metric].to_numpy()
+        for name, repeats in runs.items():
+            values = repeats[self.metric].to_numpy()
             mean, margin = _mean_and_margin(values)
             paired = _mean_and_margin(values - first) if rows else (math.nan, math.nan)
             verdict = _verdict(*paired, direction(self.metric, self.mode)) if rows else "baseline"
@@ -115,8 +115,8 @@ class Comparison:
             rows.append(
                 {"variant": name, "mean": mean, "margin": margin}
                 | {"difference": paired[0], "difference_margin": paired[1], "verdict": verdict}
-                | {"seconds": own["seconds"].mean()}
-                | {cost: own[cost].iloc[0] for cost in ("parameters", "flops")}
+                | {"seconds": repeats["seconds"].mean()}
+                | {cost: repeats[cost].iloc[0] for cost in ("parameters", "flops")}
                 | {"seeds_needed": seeds_to_settle(values - first) if is_open else math.nan}
             )
         return pd.DataFrame(rows)

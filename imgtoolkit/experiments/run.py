@@ -78,7 +78,9 @@ def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) ->
         data = ImageData.from_origin(origin, device=device)
         labels = dict(zip(data.frame["path"], data.frame["label"], strict=True))
         decided, rows = data.corrections.read(), zip(recorded.paths, recorded.labels, strict=True)
-        if all(p in decided or labels.get(p) in ([*own], *own[:1]) for p, own in rows):
+        if all(
+            p in decided or labels.get(p) in ([*label_set], *label_set[:1]) for p, label_set in rows
+        ):
             return data
     arguments = {
         k: x for k, x in read_origin(origin)[1].items() if k in DataOptions.__annotations__
@@ -118,8 +120,8 @@ class Run(RunRecord):
     @classmethod
     def of(cls, record: RunRecord, make_learner: Callable[[], Learner] | None = None) -> Self:
         """`record`, as a run whose Learner can be had again."""
-        own = {field.name: getattr(record, field.name) for field in fields(RunRecord)}
-        run = cls(**own, make_learner=make_learner)
+        values = {field.name: getattr(record, field.name) for field in fields(RunRecord)}
+        run = cls(**values, make_learner=make_learner)
         if "chunks" in vars(record):
             run.chunks = record.chunks
         return run

@@ -51,9 +51,9 @@ def _tell_apart(fits: list[FitRecord | None]) -> list[Any]:
     counts = [fit.start.parts.layer_kinds if fit else {} for fit in fits]
     texts = [
         ", ".join(
-            f"{n} {kind}" for kind, n in own.items() if any(c.get(kind) != n for c in counts if c)
+            f"{n} {kind}" for kind, n in count.items() if any(c.get(kind) != n for c in counts if c)
         )
-        for own in counts
+        for count in counts
     ]
     digests = [fit.start.settings["layers"] if fit else "" for fit in fits]
     is_enough = len(set(texts)) == len(set(digests)) and max(map(len, texts)) < 60
@@ -66,14 +66,14 @@ def _differing(runs: list[Run]) -> pd.DataFrame:
     fits = [run.fit for run in runs]
     if len({fit.start.settings["layers"] for fit in fits if fit} - {""}) > 1:
         columns["layers"] = _tell_apart(fits)
-    for name in dict.fromkeys(name for own in settings for name in own):
+    for name in dict.fromkeys(name for of_run in settings for name in of_run):
         outer = name.rpartition(".")[0]
         kinds: dict[str, set[str]] = {}
-        for own in settings:
-            if name in own:
-                kinds.setdefault(str(own.get(outer)), set()).add(str(own[name]))
+        for of_run in settings:
+            if name in of_run:
+                kinds.setdefault(str(of_run.get(outer)), set()).add(str(of_run[name]))
         if not name.startswith(_NOT_SHOWN) and any(len(values) > 1 for values in kinds.values()):
-            columns[name] = [own.get(name) for own in settings]
+            columns[name] = [of_run.get(name) for of_run in settings]
     return pd.DataFrame(columns, index=range(len(runs)), dtype=object)
 
 # %% ../../nbs/experiments/run_table.ipynb #a2b6be2c
@@ -125,7 +125,7 @@ class RunTable:
             pd.DataFrame([run.scores for run in runs], dtype=float),
             pd.DataFrame([*map(_best_scores, runs)], dtype=float),
             pd.DataFrame(
-                [[date[:19] for date in own] for own in dates], columns=["started", "saved"]
+                [[date[:19] for date in pair] for pair in dates], columns=["started", "saved"]
             ).astype("datetime64[s]"),
             pd.DataFrame({"note": [run.note for run in runs]}, dtype=object),
             _differing(runs).rename(columns={"epochs": "planned epochs"}),

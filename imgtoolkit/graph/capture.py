@@ -221,8 +221,8 @@ def _snapshot(module: nn.Module) -> list[Any]:
 
     rng = get_rng_state()
     draws = [rng["python"], rng["numpy"], rng["torch"].numpy().tobytes()]
-    own = ((key, value) for inner in module.modules() for key, value in vars(inner).items())
-    return [draws, [(key, mark(value)) for key, value in own if key not in _INTERNAL]]
+    attributes = ((key, value) for inner in module.modules() for key, value in vars(inner).items())
+    return [draws, [(key, mark(value)) for key, value in attributes if key not in _INTERNAL]]
 
 
 def _trace_once(module: nn.Module, call: Node, training: bool) -> fx.Graph:

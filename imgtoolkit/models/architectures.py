@@ -110,16 +110,16 @@ def _timm_candidates(model: nn.Module, name: str, c_out: int) -> Iterator[dict[s
     if known := {key: x for key, x in given.items() if key in _TIMM_OPTIONS.values()}:
         yield plain | {"options": json.loads(json.dumps(known))}
     usual = _shown_options(_build_timm(name, c_out))
-    own = {key: x for key, x in _shown_options(model).items() if x != usual.get(key)}
-    if own.get("dynamic_img_size"):
-        own.pop("strict_img_size", None)  # which follows from it
-    for key, value in own.items():
+    changed = {key: x for key, x in _shown_options(model).items() if x != usual.get(key)}
+    if changed.get("dynamic_img_size"):
+        changed.pop("strict_img_size", None)  # which follows from it
+    for key, value in changed.items():
         if isinstance(value, tuple):
-            own[key] = value[0] if len(set(value)) == 1 else list(value)
-    yield plain | ({"options": own} if own else {})
-    if "global_pool" in own:
-        others = {key: value for key, value in own.items() if key != "global_pool"}
-        yield plain | {"options": others, "pool": own["global_pool"]}
+            changed[key] = value[0] if len(set(value)) == 1 else list(value)
+    yield plain | ({"options": changed} if changed else {})
+    if "global_pool" in changed:
+        others = {key: value for key, value in changed.items() if key != "global_pool"}
+        yield plain | {"options": others, "pool": changed["global_pool"]}
 
 
 def _candidates(model: nn.Module) -> Iterator[dict[str, Any]]:

@@ -35,8 +35,8 @@ def _linear_layers(module: nn.Module) -> dict[str, Head]:
 def find_heads(model: nn.Module) -> dict[str, Head]:
     """The layers that give the logits, by name: one, or several that the model averages."""
     layers = _linear_layers(model)
-    own: Any = getattr(model, "get_classifier", tuple)()
-    parts = own if isinstance(own, tuple | list | nn.ModuleList) else [own]
+    declared: Any = getattr(model, "get_classifier", tuple)()
+    parts = declared if isinstance(declared, tuple | list | nn.ModuleList) else [declared]
     stated = []
     for inner in (_linear_layers(part) for part in parts if part):
         for last in list(inner)[-1:]:

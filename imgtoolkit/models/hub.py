@@ -72,7 +72,7 @@ def downloading(repository: str, *others: type[Exception]) -> Iterator[None]:
         yield
     except failures as error:
         errors = _chain(error)
-        said = next((own for own in errors if hasattr(own, "response")), errors[-1])
+        said = next((cause for cause in errors if hasattr(cause, "response")), errors[-1])
         raise OSError(
             f"{repository} is no folder here, and could not be downloaded: "
             f"{_cause_and_remedy(repository, errors)}\n"

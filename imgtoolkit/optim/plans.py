@@ -197,8 +197,12 @@ class RateDriver:
 
     def set(self, lr: float, momentum: float | None = None) -> None:
         """Give each group its share of `lr`, and `momentum` or else its own."""
-        for group, (_, own) in zip(self.optimizer.param_groups, self.base, strict=True):
-            set_group(group, lr * group["lr_scale"], _given(own) if momentum is None else momentum)
+        for group, (_, base_momentum) in zip(self.optimizer.param_groups, self.base, strict=True):
+            set_group(
+                group,
+                lr * group["lr_scale"],
+                _given(base_momentum) if momentum is None else momentum,
+            )
 
     def follow(self, plan: Plan, table: Any = None, source: Any = None) -> None:
         """Take up a plan. Without its live `source`, its text or its table stands in."""
@@ -230,11 +234,11 @@ class RateDriver:
             if plan.every == "progress":
                 self.set(row[0][0], _given(row[0][1]))
             else:
-                for group, (own, momentum) in zip(self.optimizer.param_groups, row, strict=True):
-                    set_group(group, own, _given(momentum))
-            lr = max(own for own, _ in row)
+                for group, (rate, momentum) in zip(self.optimizer.param_groups, row, strict=True):
+                    set_group(group, rate, _given(momentum))
+            lr = max(rate for rate, _ in row)
         else:
-            lr = max(own for own, _ in group_rates(self.optimizer))
+            lr = max(rate for rate, _ in group_rates(self.optimizer))
         return lr, group_rates(self.optimizer)[0][1]
 
     def after_step(self) -> None:

@@ -31,8 +31,8 @@ class Attempts:
 
 def try_schedules(learn: Learner, epochs: int, schedules: Mapping[str, Schedule]) -> None:
     """Train each from the present state, and come back to it. A stop leaves the rest out."""
-    own, start = kept(learn, Attempts), learn.run.fit
-    own.names, own.start = {}, start.end if start else None
+    attempts, start = kept(learn, Attempts), learn.run.fit
+    attempts.names, attempts.start = {}, start.end if start else None
     for name, schedule in schedules.items():
         with suppress(DivergenceError):
             if start and not start.position.finished:
@@ -42,7 +42,7 @@ def try_schedules(learn: Learner, epochs: int, schedules: Mapping[str, Schedule]
                 learn.fit(epochs, schedule, progress=False)
         fit = learn.run.fit
         assert fit is not None
-        own.names[fit.end] = name
+        attempts.names[fit.end] = name
         learn.redo(start) if start and start.number == fit.number else learn.undo()
         if fit.status == "stopped":
             return
@@ -50,9 +50,9 @@ def try_schedules(learn: Learner, epochs: int, schedules: Mapping[str, Schedule]
 
 def tried_fits(learn: Learner) -> dict[str, FitRecord]:
     """Those of the last `try_schedules`, while the Learner stands where it began or on one."""
-    own, run = kept(learn, Attempts), learn.run
-    is_near = run.tree.base(run.head) in (own.start, *own.names)
-    return {name: run.fit_at(end) for end, name in own.names.items() if is_near}
+    attempts, run = kept(learn, Attempts), learn.run
+    is_near = run.tree.base(run.head) in (attempts.start, *attempts.names)
+    return {name: run.fit_at(end) for end, name in attempts.names.items() if is_near}
 
 
 def tried_html(learn: Learner) -> str:

@@ -183,7 +183,7 @@ class Panel(w.VBox):
         for part in parts:
             if part.comm is not None:
                 part.send_state([key for key in part.keys if not key.startswith("_")])
-            parts += [own for own in parts_of(part) if not isinstance(own, Panel)]
+            parts += [inner for inner in parts_of(part) if not isinstance(inner, Panel)]
 
     def acting(
         self, action: Callable[[Any], object], *, raises: bool = False, field: str = ""

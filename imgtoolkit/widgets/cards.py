@@ -121,15 +121,15 @@ class Deck:
 
     def labels(self, path: str) -> Labels:
         """Those of an audited image, after what was decided."""
-        if (own := self.decisions.get(path)) and own.action == "relabel":
-            return tuple(name for name in own.labels if name in self.data.classes)
+        if (decision := self.decisions.get(path)) and decision.action == "relabel":
+            return tuple(name for name in decision.labels if name in self.data.classes)
         return self.audit.about(path)[1] if self.audit else ()
 
     def _verdict(self, path: str) -> str:
-        if (own := self.decisions.get(path)) is None:
+        if (decision := self.decisions.get(path)) is None:
             return ""
-        as_what = f" as {in_words(own.labels)}" * (own.action != "drop")
-        return f"{DONE[own.action].capitalize()}{as_what}"
+        as_what = f" as {in_words(decision.labels)}" * (decision.action != "drop")
+        return f"{DONE[decision.action].capitalize()}{as_what}"
 
     def _name(self, path: str) -> str:
         return path.removeprefix(f"{self.data.root}{os.sep}")
@@ -152,10 +152,10 @@ class Deck:
         return " ".join(parts) or "Decided earlier."
 
     def _actions(self, card: Card, undo: Card | None) -> str:
-        own, buttons = self.decisions.get(card.path), []
+        decision, buttons = self.decisions.get(card.path), []
         for action, shortcut in [("keep", "K"), ("drop", "D")]:
             key = f"{action} {card.token}" if card.is_listed else None
-            is_done = own is not None and own.action == action
+            is_done = decision is not None and decision.action == action
             buttons.append(_button(action.capitalize(), key, shortcut, pressed=is_done))
         buttons.append(_button("Undo", f"undo {undo.token}" if undo else None, "U"))
         if card.suggested is not None:
@@ -185,10 +185,17 @@ class Deck:
     def _strip(self, at: int) -> str:
         tiles, first = [], at - at % _STRIP
         for place, card in enumerate(self.cards[first : first + _STRIP], first):
-            own = self.decisions.get(card.path)
-            word = DONE[own.action] if own else "copy?" if card.suggested is None else "label?"
+            decision = self.decisions.get(card.path)
+            word = (
+                DONE[decision.action]
+                if decision
+                else "copy?"
+                if card.suggested is None
+                else "label?"
+            )
             tiles.append(
-                f'<button class="itk-tile{" itk-decided" * bool(own)}" data-key="go {card.token}" '
+                f'<button class="itk-tile{" itk-decided" * bool(decision)}" '
+                f'data-key="go {card.token}" '
                 f'aria-current="{str(place == at).lower()}" aria-label="Image {place + 1}, {word}">'
                 f"{_picture(card.path, _SMALL, self.data.options.colors)[0]}{word}</button>"
             )

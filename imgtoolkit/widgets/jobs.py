@@ -29,8 +29,8 @@ _KEPT: weakref.WeakKeyDictionary[Learner, dict[type, Any]] = weakref.WeakKeyDict
 def kept(learn: Learner, kind: type[T]) -> T:
     """The one object of this `kind` that the views have for `learn`, made on first use."""
     with LOCK:
-        own = _KEPT.setdefault(learn, {})
-        found: T = own[kind] if kind in own else own.setdefault(kind, kind())
+        by_kind = _KEPT.setdefault(learn, {})
+        found: T = by_kind[kind] if kind in by_kind else by_kind.setdefault(kind, kind())
         return found
 
 

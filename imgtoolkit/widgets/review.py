@@ -173,7 +173,8 @@ class ReviewView(LearnerPanel):
     @property
     def result(self) -> Audit | None:
         """The last audit."""
-        return own.result if (own := _review_of(self.learn)) else None
+        review = _review_of(self.learn)
+        return review.result if review else None
 
     def _ready(self) -> _Review:
         if (review := _review_of(self.learn)) is None:
@@ -218,9 +219,9 @@ class ReviewView(LearnerPanel):
 
     def _pressed_on_a_card(self, message: Message) -> None:
         action, token, *number = message["key"].split()
-        deck, own = self._deck, _review_of(self.learn)
+        deck, review = self._deck, _review_of(self.learn)
         card = next((card for card in deck.cards if card.token == token), None) if deck else None
-        if not (deck and card and own):
+        if not (deck and card and review):
             return
         self._top = card.path
         if action == "pick":
@@ -228,69 +229,69 @@ class ReviewView(LearnerPanel):
         elif action == "open":
             self._is_grid, self._is_zoomed = False, True
         elif action == "undo":
-            own.corrections.record({card.path: None})
-        elif action in ("class", "name") and own.result:
+            review.corrections.record({card.path: None})
+        elif action in ("class", "name") and review.result:
             classes, now = deck.data.classes, deck.labels(card.path)
             name = classes[int(number[0])] if number else _class_meant(message["text"], classes)
             toggled = [other for other in classes if (other in now) != (other == name)]
-            own.result.relabel(card.path, toggled if deck.data.multi_label else name)
+            review.result.relabel(card.path, toggled if deck.data.multi_label else name)
             self._decided(deck, card, go_on=not deck.data.multi_label)
-        elif action in ("keep", "relabel", "drop") and own.result:
-            getattr(own.result, action)(card.path)
+        elif action in ("keep", "relabel", "drop") and review.result:
+            getattr(review.result, action)(card.path)
             self._decided(deck, card, go_on=True)
 
     def _decided(self, deck: Deck, card: Card, *, go_on: bool) -> None:
         self._trail.append(card.path)
         at = deck.cards.index(card)
-        later = (own.path for own in [*deck.cards[at + 1 :], *deck.cards[:at]] if go_on)
+        later = (other.path for other in [*deck.cards[at + 1 :], *deck.cards[:at]] if go_on)
         self._top = next((path for path in later if path not in deck.decisions), card.path)
 
     def state(self) -> object:
-        own, jobs = _review_of(self.learn), (self.job.state(), self.training.state())
-        review = own and (id(own.data), id(own.result), own.done, own.corrections.stamp)
-        return jobs, review, run_state(self.learn.run)
+        review, jobs = _review_of(self.learn), (self.job.state(), self.training.state())
+        seen = review and (id(review.data), id(review.result), review.done)
+        return jobs, seen, review and review.corrections.stamp, run_state(self.learn.run)
 
-    def _progress(self, own: _Review) -> tuple[str, bool]:
+    def _progress(self, review: _Review) -> tuple[str, bool]:
         """How far the decisions have reached the Learner, and whether training is due."""
         learn, fit, task = self.learn, self.learn.run.fit, self.learn.task
         if isinstance(learn.model, _NoModel):
             how = "To train with the decisions, open the data again, as fine_tune(folder) does."
-            if (file := own.corrections.file) != own.data.corrections.file:
+            if (file := review.corrections.file) != review.data.corrections.file:
                 how += f" Pass corrections={str(file)!r}."
             return note_html(how), False
         if self.training.running:
             return status_html(learn) if learn.job == "fit" else note_html("Working…"), False
         if error := self.training.error:
             return error_html(error), True
-        if any(map(own.corrections.are_pending, [None, fit.start.parts.data if fit else None])):
+        if any(map(review.corrections.are_pending, [None, fit.start.parts.data if fit else None])):
             return warning_html(
                 f"Not in the model{' or its export' * bool(self._export)} yet."
             ), True
-        if said := own.outcomes.get(fit.end if fit else None):
+        if said := review.outcomes.get(fit.end if fit else None):
             return heading_html(said), False
         was_stopped = bool(fit and task and task.name == "retrain" and task.stopping)
         return warning_html("That training was stopped." * was_stopped), was_stopped
 
     def redraw(self) -> None:
         self.job.redraw()
-        own, train = _review_of(self.learn), self.training.start_button
-        self.outcome.value, is_due = self._progress(own) if own else ("", False)
+        review, train = _review_of(self.learn), self.training.start_button
+        self.outcome.value, is_due = self._progress(review) if review else ("", False)
         train.description = f"{'Train with' if self.learn.run.fits else 'Apply'} these decisions"
         train.disabled = self.shown.busy or not is_due
-        show(train, own and not isinstance(self.learn.model, _NoModel))
-        show(self.job.start_button, own)
+        show(train, review and not isinstance(self.learn.model, _NoModel))
+        show(self.job.start_button, review)
         for job in (self.job, self.training):
             show(job.stop_button, job.running)
         show(self.job.message, not self.training.running)
-        self.note.value, self._deck = self._note(own), None
+        self.note.value, self._deck = self._note(review), None
         try:
-            decisions = own.corrections.read(remarks := Remarks()) if own else {}
+            decisions = review.corrections.read(remarks := Remarks()) if review else {}
         except (OSError, ValueError) as error:  # the file was edited, and will be again
             self.summary.value, self.card.html = error_html(error), ""
             return
-        cards = [*own.cards.values()] if own else []
-        cards += [Card(path) for path in decisions if own and path not in own.cards]
-        self.summary.value = self._summary(own, decisions, remarks) if own else ""
+        cards = [*review.cards.values()] if review else []
+        cards += [Card(path) for path in decisions if review and path not in review.cards]
+        self.summary.value = self._summary(review, decisions, remarks) if review else ""
         if not cards:
             self.card.html = ""
             return
@@ -307,15 +308,19 @@ class ReviewView(LearnerPanel):
         undo = cards[by_path[last]] if last else None
         self.card.html = self._deck.html(by_path[self._top], undo, zoomed=self._is_zoomed)
 
-    def _note(self, own: _Review | None) -> str:
-        if own is None:
+    def _note(self, review: _Review | None) -> str:
+        if review is None:
             return note_html("A review needs image files: a Learner on an ImageData.")
         if self.job.running:
-            doing = f"Looking at the images: {own.done:.0%}" if own.done else "Loading the model"
-            return note_html("Judging the labels…" if own.done == 1 else f"{doing}…")
-        if own.result:
-            stale = "The data has changed since this audit." * (own.result.data is not own.data)
-            return heading_html(repr(own.result)[1:-1]) + warning_html(stale)
+            doing = (
+                f"Looking at the images: {review.done:.0%}" if review.done else "Loading the model"
+            )
+            return note_html("Judging the labels…" if review.done == 1 else f"{doing}…")
+        if review.result:
+            stale = "The data has changed since this audit." * (
+                review.result.data is not review.data
+            )
+            return heading_html(repr(review.result)[1:-1]) + warning_html(stale)
         if self._model is not None:
             judge = "the model that you passed"
         elif has_unbiased_features(self.learn):
@@ -324,21 +329,21 @@ class ReviewView(LearnerPanel):
             judge = f"{DEFAULT_MODEL}, which it downloads (88 MB) unless it has before"
         return note_html(f"Audit finds wrong labels and copies. It uses {judge}.")
 
-    def _summary(self, own: _Review, decisions: dict[str, Decision], remarks: Remarks) -> str:
-        file = own.corrections.file
+    def _summary(self, review: _Review, decisions: dict[str, Decision], remarks: Remarks) -> str:
+        file = review.corrections.file
         doubts = "".join(map(warning_html, remarks.doubts))
         if file is None:
             return warning_html("The data was opened with corrections=False, so none can be saved.")
-        left = sum(path not in decisions for path in own.cards)
-        text = f"{count_of(left, 'image')} left to decide. " * bool(own.cards)
+        left = sum(path not in decisions for path in review.cards)
+        text = f"{count_of(left, 'image')} left to decide. " * bool(review.cards)
         text += f"Saved in {file}: {tally(decisions)}." if decisions else f"Decisions go to {file}."
         return note_html(text) + doubts
 
     @property
     def saved_html(self) -> str:
-        if not ((own := _review_of(self.learn)) and own.result):
+        if not ((review := _review_of(self.learn)) and review.result):
             return ""
-        return str(self.outcome.value + self.note.value + own.pictures + self.summary.value)
+        return str(self.outcome.value + self.note.value + review.pictures + self.summary.value)
 
 # %% ../../nbs/widgets/review.ipynb #79f4e715
 def review(
@@ -369,12 +374,12 @@ def review(
     data = source.data if isinstance(source, Audit) else data_to_audit(source, corrections)
     with preserve_rng():
         learn = source if isinstance(source, Learner) else Learner(_NoModel(1, 1), data)
-    own = _review_of(learn)
-    assert own is not None
+    state = _review_of(learn)
+    assert state is not None
     if isinstance(source, Audit):
-        own.take(source)
+        state.take(source)
     if corrections:
-        own.corrections = own.corrections.in_file(corrections)
-        if own.result:
-            own.result.corrections = own.corrections
+        state.corrections = state.corrections.in_file(corrections)
+        if state.result:
+            state.result.corrections = state.corrections
     return ReviewView(learn, model, export)

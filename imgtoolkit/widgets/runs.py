@@ -52,7 +52,7 @@ def _matches(row: "pd.Series[Any]", wanted: str) -> bool:
     cells = [(str(name).casefold(), _text(value).casefold()) for name, value in row.items()]
     return all(
         any(column in name and word in text for name, text in cells)
-        for column, _, word in (own.rpartition("=") for own in wanted.casefold().split())
+        for column, _, word in (term.rpartition("=") for term in wanted.casefold().split())
     )
 
 

@@ -139,13 +139,13 @@ class OtherFit(w.VBox):
     @property
     def other(self) -> Learner | None:
         """The Learner whose fit is shown, if there is one."""
-        own, found = self._panel.learn, list[Learner]()
+        shown, found = self._panel.learn, list[Learner]()
         for other in known_learners():
             followed = kept(other, _Followed)
-            if other is own or (are_twins(other, own) and (other.busy or own.run_dir)):
+            if other is shown or (are_twins(other, shown) and (other.busy or shown.run_dir)):
                 continue
             if other.job == "fit":
-                followed.by_others |= other not in self._family_of(own).values()
+                followed.by_others |= other not in self._family_of(shown).values()
             if other.job in ("fit", "lr_find"):
                 found.insert(0, other)
             elif followed.by_others and other.run.status in ("stopped", "running"):

@@ -76,8 +76,8 @@ def track_of(
     """All of `history` from a step on, joined to the epoch that ended there."""
     steps, epochs = history.steps.iloc[first_step:], history.frame
     begun = history.steps["epoch"].iloc[first_step - 1] if first_step else 0
-    own = epochs[epochs["epoch"] >= begun]
-    return Track(name, color, steps, own, "faint" if faint else "line", sound=not faint)
+    since = epochs[epochs["epoch"] >= begun]
+    return Track(name, color, steps, since, "faint" if faint else "line", sound=not faint)
 
 
 def _shared_steps(one: History, other: History) -> int:
@@ -211,13 +211,13 @@ def plan_panes(
     data = {"shape": asdict(plan.rest), "from": start, "to": end, "start": plan.span[0]}
     data = data if ahead and end > start else {}
     # A fit that was undone for its rate must not flatten the rest.
-    own = Pane(
+    rate_pane = Pane(
         "",
         [s for s in [*rates, *others] if s.style != "faint"],
         scale="log" if log else "from zero",
     )
     return (
-        Pane("Learning rate", [*rates, *others], height, limits=own.y, data=data),
+        Pane("Learning rate", [*rates, *others], height, limits=rate_pane.y, data=data),
         Pane("Momentum", momenta, 60),
     )
 

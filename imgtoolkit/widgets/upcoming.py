@@ -135,9 +135,9 @@ def _peaks(fit: FitRecord) -> list[float]:
     return [shape.lr for plan in fit.plans if (shape := read_shape(plan.code))]
 
 
-def _follow(own: _Kept, learn: Learner) -> None:
+def _follow(choices: _Kept, learn: Learner) -> None:
     """Bring the draft up to date with a fit that has begun, or has been undone."""
-    run, draft = learn.run, own.draft
+    run, draft = learn.run, choices.draft
     numbers, last = [fit.number for fit in run.fits], run.fit
     followed = read_shape(last.plans[0].code) if last else Shape()
     followed = _AFTER_THE_HEAD if last and last.plan == HEAD_PLAN else followed
@@ -146,41 +146,41 @@ def _follow(own: _Kept, learn: Learner) -> None:
         for fit in run.records
         if fit.number not in numbers and fit.number >= max(numbers, default=0)
     ]
-    if followed and draft.shape == own.unedited and not draft.given:
-        draft.shape = own.unedited = followed
+    if followed and draft.shape == choices.unedited and not draft.given:
+        draft.shape = choices.unedited = followed
     failed = [lr for fit in left if is_worse(learn, fit) for lr in _peaks(fit)]
     if draft.shape.lr in failed:
-        sound = [own.chosen_lr, followed and followed.lr, min(failed) / 10]
-        is_default = draft.shape == own.unedited
+        sound = [choices.chosen_lr, followed and followed.lr, min(failed) / 10]
+        is_default = draft.shape == choices.unedited
         draft.change(lr=next(lr for lr in sound if lr and lr < min(failed)))
-        own.unedited = draft.shape if is_default else own.unedited
-    own.fits, own.settled = numbers, (draft.epochs, draft.shape)
+        choices.unedited = draft.shape if is_default else choices.unedited
+    choices.fits, choices.settled = numbers, (draft.epochs, draft.shape)
 
 
 def _kept(learn: Learner) -> _Kept:
-    own, run = kept(learn, _Kept), learn.run
-    if own.loader is None and (last := run.fit) and last.plan != HEAD_PLAN:
-        own.draft.epochs = last.epochs
-    if own.loader is not learn.train:
-        own.loader, own.draft.steps_per_epoch = learn.train, learn.steps_per_epoch
-    if run.tree.fits and [fit.number for fit in run.fits] != own.fits:
-        _follow(own, learn)
-    if (sweep := learn.sweep) is not own.sweep:
-        own.sweep = sweep
+    choices, run = kept(learn, _Kept), learn.run
+    if choices.loader is None and (last := run.fit) and last.plan != HEAD_PLAN:
+        choices.draft.epochs = last.epochs
+    if choices.loader is not learn.train:
+        choices.loader, choices.draft.steps_per_epoch = learn.train, learn.steps_per_epoch
+    if run.tree.fits and [fit.number for fit in run.fits] != choices.fits:
+        _follow(choices, learn)
+    if (sweep := learn.sweep) is not choices.sweep:
+        choices.sweep = sweep
         if sweep is not None and sweep.suggestion:
             choose_lr(learn, sweep.suggestion)
-    return own
+    return choices
 
 
 def begin_draft(learn: Learner, epochs: int, schedule: Schedule | None = None) -> None:
     """Start from a view's arguments, unless the last view was made with the same."""
     check_epochs(epochs)
-    own, arguments = _kept(learn), (epochs, repr(schedule))
-    if arguments != own.arguments or (schedule and not parse_schedule(repr(schedule))):
-        own.arguments, own.draft.epochs = arguments, epochs
-        own.settled = epochs, own.draft.shape
+    choices, arguments = _kept(learn), (epochs, repr(schedule))
+    if arguments != choices.arguments or (schedule and not parse_schedule(repr(schedule))):
+        choices.arguments, choices.draft.epochs = arguments, epochs
+        choices.settled = epochs, choices.draft.shape
         if schedule:
-            own.draft.use(schedule)
+            choices.draft.use(schedule)
 
 
 def chosen_lr(learn: Learner) -> float | None:
@@ -190,16 +190,16 @@ def chosen_lr(learn: Learner) -> float | None:
 
 def choose_lr(learn: Learner, lr: float) -> None:
     """Make `lr` the peak of the next fit. One that is under way stays as it is."""
-    own, fit = _kept(learn), learn.run.fit
-    own.draft.change(lr=lr)
-    own.chosen_lr, own.chosen_during = lr, fit.number if fit else None
+    choices, fit = _kept(learn), learn.run.fit
+    choices.draft.change(lr=lr)
+    choices.chosen_lr, choices.chosen_during = lr, fit.number if fit else None
 
 
 def share_draft(source: Learner, target: Learner) -> None:
     """Give a branch a copy of its parent's draft."""
-    own = _kept(source)
-    draft = replace(own.draft, pins=dict(own.draft.pins))
-    vars(kept(target, _Kept)).update(vars(own), draft=draft, asked=None)
+    choices = _kept(source)
+    draft = replace(choices.draft, pins=dict(choices.draft.pins))
+    vars(kept(target, _Kept)).update(vars(choices), draft=draft, asked=None)
 
 # %% ../../nbs/widgets/upcoming.ipynb #37cd8797
 _KEPT_FOR_NEXT_FIT = ("kind", "lr", "momentum", "low_momentum")
@@ -228,11 +228,11 @@ class Upcoming:
         self.learn.replan(epochs, schedule)
         # A running fit takes it up after its step, or its validation. The next edit may be sooner.
         if self._followed and self.at:
-            own, plan = (
+            choices, plan = (
                 _kept(self.learn),
                 Plan(epochs, self.at.place, repr(schedule), repr(schedule)),
             )
-            own.asked, own.whole = (self._followed, plan), (plan, *whole) if whole else None
+            choices.asked, choices.whole = (self._followed, plan), (plan, *whole) if whole else None
 
     def _take_rest_of(self, shape: Shape, epochs: int) -> None:
         done = self._whole[1]
@@ -262,12 +262,12 @@ class Upcoming:
 
     def new_schedule(self, *, instead: bool = False) -> Schedule:
         """That of a new fit, after the unfinished one or `instead` of it."""
-        own, fit = _kept(self.learn), self.fit
-        if fit and own.chosen_lr and own.chosen_during == fit.number:
-            return self.shape.changed(lr=own.chosen_lr).schedule()
+        choices, fit = _kept(self.learn), self.fit
+        if fit and choices.chosen_lr and choices.chosen_during == fit.number:
+            return self.shape.changed(lr=choices.chosen_lr).schedule()
         if fit and fit.concern and self.shape.lr in _peaks(fit) and (instead or fit.collapse):
             return self.shape.changed(lr=self.shape.lr / 10).schedule()
-        is_typed = own.whole and self.shape is own.whole[1]
+        is_typed = choices.whole and self.shape is choices.whole[1]
         return self.shape.schedule() if is_typed else self.schedule
 
     @property
@@ -332,10 +332,10 @@ class Upcoming:
 
     def state(self) -> object:
         """A value that changes with the settings, but not with each step."""
-        own = (
+        chosen = (
             (self.fit.number, self.fit.plan, [*self.draft.pins]) if self.fit else self.draft.state()
         )
-        return id(self.learn), own
+        return id(self.learn), chosen
 
     def change(self, **settings: Any) -> None:
         """Change settings of what is still to come."""

@@ -39,12 +39,12 @@ _INITIALISE = "Initialise it with nn.init.kaiming_normal_, or leave torch's defa
 
 def matrices(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
     """The weights of the convolutions and linear layers, with a row for each output."""
-    own = {
+    weights = {
         name: dict(module.named_parameters(recurse=False)).get("weight")
         for name, module in modules.items()
         if isinstance(module, MATRIX_LAYERS)
     }
-    return {name: x.detach() for name, x in own.items() if x is not None and x.numel()}
+    return {name: x.detach() for name, x in weights.items() if x is not None and x.numel()}
 
 
 def _corner(weight: Tensor) -> Tensor:
@@ -222,13 +222,13 @@ def _fixed_statistics(model: nn.Module, inputs: list[Any]) -> Iterator[None]:
     momenta = {norm: norm.momentum for norm in norms if isinstance(norm, _BatchNorm)}
     with preserve_model(model):
         try:
-            for own in momenta:
-                own.momentum = 1.0
+            for batch_norm in momenta:
+                batch_norm.momentum = 1.0
             if norms:
                 model(*(x.clone() if isinstance(x, Tensor) else x for x in inputs))
         finally:
-            for own, momentum in momenta.items():
-                own.momentum = momentum
+            for batch_norm, momentum in momenta.items():
+                batch_norm.momentum = momentum
         for norm in norms:
             norm.training = False
         yield
@@ -289,7 +289,7 @@ def judge_dependence(model: nn.Module, inputs: list[Any]) -> Iterator[Finding]:
         _fixed_statistics(model, first),
     ):
         marks, others = (_trace(model, batch, samples) for batch in (first, second))
-    shapes = [[(name, x.shape) for name, _, x in own] for own in (marks, others)]
+    shapes = [[(name, x.shape) for name, _, x in per_layer] for per_layer in (marks, others)]
     if shapes[0] != shapes[1] or not marks or marks[-1][:2] != ("", True):
         return  # the path depends on the values, or the outputs are not by sample
     changes = [
@@ -297,7 +297,9 @@ def judge_dependence(model: nn.Module, inputs: list[Any]) -> Iterator[Finding]:
         for (_, _, x), (_, _, y) in zip(marks, others, strict=True)
     ]
     moves = [bool(change.max() > 1e-6) for change in changes]
-    mixes = [bool(own[~swapped].max() > 1e-6 + 1e-3 * own.max()) for own in changes]
+    mixes = [
+        bool(per_layer[~swapped].max() > 1e-6 + 1e-3 * per_layer.max()) for per_layer in changes
+    ]
     if mixes[-1]:
         layer, place = _place(marks, mixes.index(True))
         yield Finding(
@@ -339,8 +341,8 @@ _NORMALISE = "Initialise with nn.init.kaiming_normal_, and add normalisation or 
 
 
 def _is_gate(units: Units, later: list[Units], samples: int) -> bool:
-    is_sigmoid = any("sigmoid" in own.function for own in [units, *later[:1]])
-    is_side_path = any(own.places > units.places for own in later)
+    is_sigmoid = any("sigmoid" in reading.function for reading in [units, *later[:1]])
+    is_side_path = any(reading.places > units.places for reading in later)
     return units.places <= samples and (is_side_path or (is_sigmoid and units.ndim == 4))
 
 
@@ -406,7 +408,9 @@ class Examination:
         found += bad_initialisation(
             {name: x for name, x in weights.items() if name not in head + gates}
         )
-        found += [own for own in self._bad_scale() if own.kind not in {x.kind for x in found}]
+        found += [
+            finding for finding in self._bad_scale() if finding.kind not in {x.kind for x in found}
+        ]
         found += [*self._flat_units(), *self._without_gradient()]
         found += [] if found or self._half else self._bad_gradients()
         found += self._of_loss or []
@@ -466,7 +470,7 @@ class Examination:
 
     def _bad_scale(self) -> Iterator[Finding]:
         outputs, inner = self.observer.outputs, self._matrices[:-1]
-        sizes = {name: math.hypot(own.mean, own.std) for name, own in outputs.items()}
+        sizes = {name: math.hypot(output.mean, output.std) for name, output in outputs.items()}
         for name in [name for name, size in sizes.items() if size > _LARGEST][:1]:
             evidence = f"The outputs of {named(name)} have a typical size of {sizes[name]:.2g}"
             yield Finding("exploding", name, f"{evidence}, where about 1 is usual. {_NORMALISE}")
@@ -479,7 +483,7 @@ class Examination:
     def _flat_units(self) -> Iterator[Finding]:
         calls, found = list(self.observer.units.items()), dict[str, Finding]()
         for i, ((name, _), units) in enumerate(calls):
-            later, count = [own for _, own in calls[i + 1 :]], len(units.flat)
+            later, count = [reading for _, reading in calls[i + 1 :]], len(units.flat)
             if _is_gate(units, later, self._samples) or (units.all_zero and self.asleep):
                 continue
             where = f"the {units.function} after {named(units.fed_by)}"
@@ -500,13 +504,13 @@ class Examination:
                 evidence = f"{units.dead:.0%} of the {count} units of {where} are dead"
                 message = f"{evidence} for every sample. {remedy}, or train at a lower rate."
                 found.setdefault(name, Finding("dead", name, message))
-                if units.dead == 1 and not any(0 < own.dead < 0.3 for own in later):
+                if units.dead == 1 and not any(0 < reading.dead < 0.3 for reading in later):
                     break  # what follows it gets a constant
         yield from list(found.values())[:5]
 
     def _gradient(self, layer: str) -> float:
-        own = self.observer.weights.get(layer, {}).values()
-        return max((self._gradients.get(id(x), 0) for x in own), default=0)
+        readings = self.observer.weights.get(layer, {}).values()
+        return max((self._gradients.get(id(x), 0) for x in readings), default=0)
 
     def _is_spare(self, layer: str, name: str) -> bool:
         """torchvision's auxiliary heads, and the token of masked pretraining."""
@@ -519,12 +523,12 @@ class Examination:
         lacking = {
             layer: [
                 name
-                for name, x in own.items()
+                for name, x in by_name.items()
                 if x.requires_grad
                 and id(x) not in self._gradients
                 and not self._is_spare(layer, name)
             ]
-            for layer, own in observer.weights.items()
+            for layer, by_name in observer.weights.items()
         }
 
         def fate(layer: str) -> str:
@@ -551,9 +555,11 @@ class Examination:
                 )
 
     def _bad_gradients(self) -> Iterator[Finding]:
-        own = {name: self.observer.weights.get(name, {}).get("weight") for name in self._matrices}
+        readings = {
+            name: self.observer.weights.get(name, {}).get("weight") for name in self._matrices
+        }
         norms = {
-            name: self._gradients[id(x)] for name, x in own.items() if id(x) in self._gradients
+            name: self._gradients[id(x)] for name, x in readings.items() if id(x) in self._gradients
         }
         if len(norms) < 2 or self.asleep:
             return

@@ -80,10 +80,10 @@ def remembered(file: Path, inputs: Iterable[Array | str], work: Callable[[], Arr
 
 def beyond_cap(file: Path, pattern: str, room: int) -> list[Path]:
     """Of the other files beside `file` that fit `pattern`, the oldest that overflow `room`."""
-    others = [own for own in file.parent.iterdir() if re.fullmatch(pattern, own.name)]
-    others = sorted(set(others) - {file}, key=lambda own: -own.stat().st_mtime_ns)
-    totals = accumulate(own.stat().st_size for own in others)
-    return [own for own, total in zip(others, totals, strict=True) if total > room]
+    others = [sibling for sibling in file.parent.iterdir() if re.fullmatch(pattern, sibling.name)]
+    others = sorted(set(others) - {file}, key=lambda sibling: -sibling.stat().st_mtime_ns)
+    totals = accumulate(sibling.stat().st_size for sibling in others)
+    return [sibling for sibling, total in zip(others, totals, strict=True) if total > room]
 
 
 def places_in(known: Array, wanted: Array) -> Array:

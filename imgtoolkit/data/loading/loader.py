@@ -66,10 +66,13 @@ class Targets:
         multi_label: bool = False,
     ) -> None:
         self.classes, self.multi_label = classes, multi_label and classes is not None
-        codes = {own: code for code, own in enumerate(dict.fromkeys(labels))}
+        codes = {label_set: code for code, label_set in enumerate(dict.fromkeys(labels))}
         ids = {name: i for i, name in enumerate(classes or ())}
         self._codes = np.fromiter(map(codes.__getitem__, labels), np.int32, len(labels))
-        self._names, self._ids = list(codes), [[ids[name] for name in own] for own in codes]
+        self._names, self._ids = (
+            list(codes),
+            [[ids[name] for name in label_set] for label_set in codes],
+        )
 
     def names(self, index: int) -> tuple[str, ...]:
         """One image's labels."""
@@ -80,10 +83,10 @@ class Targets:
             return torch.tensor(indices)
         ids = [self._ids[code] for code in self._codes[indices].tolist()]
         if not self.multi_label:
-            return torch.tensor([own[0] for own in ids], dtype=torch.int64)
+            return torch.tensor([class_ids[0] for class_ids in ids], dtype=torch.int64)
         hot = np.zeros((len(indices), len(self.classes)), np.float32)
-        for row, own in enumerate(ids):
-            hot[row, own] = 1
+        for row, class_ids in enumerate(ids):
+            hot[row, class_ids] = 1
         return torch.from_numpy(hot)
 
 # %% ../../../nbs/data/loading/loader.ipynb #9a4f9033

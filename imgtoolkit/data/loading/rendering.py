@@ -226,10 +226,10 @@ class Renderer:
             return None
         from imgtoolkit.data.loading.dali import as_file
 
-        own = {i: file for i, file in enumerate(self._read(indices)) if file is not None}
-        if not own:
+        readable = {i: file for i, file in enumerate(self._read(indices)) if file is not None}
+        if not readable:
             return None
-        files, others = dict(own), [i for i in range(len(indices)) if i not in own]
+        files, others = dict(readable), [i for i in range(len(indices)) if i not in readable]
         boxes, errors = pixel_boxes(plan.draws["box"], store.shapes[indices]), []
         crops = store.crops(indices[others], plan.draws["box"][others], self.pool)
         for i, crop in zip(others, crops, strict=True):
@@ -244,8 +244,10 @@ class Renderer:
             reason = _gist(error)
         else:
             return Rendered(x, kept, errors)
-        suspects = own if dali.decodes(plan.select([0])) else {}
-        culprits = (i for i in suspects if not dali.decodes(plan.select([i]), own[i], boxes[i]))
+        suspects = readable if dali.decodes(plan.select([0])) else {}
+        culprits = (
+            i for i in suspects if not dali.decodes(plan.select([i]), readable[i], boxes[i])
+        )
         found = indices[list(islice(culprits, _MOST_REFUSED))].tolist()
         store.refused.update(found)
         if not found or len(store.refused) >= _MOST_REFUSED:
@@ -254,7 +256,9 @@ class Renderer:
 
 # %% ../../../nbs/data/loading/rendering.ipynb #de73ba0c
 def _scales(options: PipelineOptions, device: torch.device) -> list[Tensor]:
-    stats = ([255 * float(value) for value in own] for own in (options.mean, options.std))
+    stats = (
+        [255 * float(value) for value in per_channel] for per_channel in (options.mean, options.std)
+    )
     return [to_device(torch.tensor(values), device).view(3, 1, 1) for values in stats]
 
 

@@ -352,10 +352,10 @@ _MEASURES = {"age", "price", "weight", "height", "length", "angle", "score", "co
 
 def _joined_by(names: Collection[str], separator: str) -> str | None:
     parts = {name: [part.strip() for part in name.split(separator)] for name in sorted(names)}
-    joined = [name for name, own in parts.items() if len(own) > 1 and all(own)]
+    joined = [name for name, pieces in parts.items() if len(pieces) > 1 and all(pieces)]
     made_of_labels = [name for name in joined if all(part in parts for part in parts[name])]
-    words = [part for own in parts.values() for part in own]
-    varied = len({len(own) for own in parts.values()}) > 1
+    words = [part for pieces in parts.values() for part in pieces]
+    varied = len({len(pieces) for pieces in parts.values()}) > 1
     recombined = varied and len(parts) > len(set(words))
     listed = separator != " " and len(words) >= 2 * len(set(words))
     listed = listed or separator == "|" or (separator == ";" and len(words) > len(set(words)))

@@ -199,7 +199,7 @@ def _explain(layout: Layout, classes_given: bool, remarks: Remarks) -> None:
                 "Open that folder, or name the classes in classes=."
             )
     if len(twins) > 1:
-        last = min(twins[::-1], key=lambda own: (own in layout.train, len([*own.images()]))).name
+        last = min(twins[::-1], key=lambda twin: (twin in layout.train, len([*twin.images()]))).name
         raise ValueError(
             f"{_names(twins)} hold the same folders. If those are the classes, pass "
             f"classes={sorted(class_names(twins[0]))[:20]} to draw a split, or else "
@@ -437,8 +437,12 @@ _EXAMPLES = re.compile(r"(example|sample|demo|preview|doc|figure|screenshot|asse
 
 
 def _inside_wrapper(folder: Folder, classes: Collection[str]) -> Folder | None:
-    rest = [own for own in folder.filled if not _EXAMPLES.fullmatch(" ".join(words_in(own.name)))]
-    if len(rest) == 1 < len(folder.filled) and not {own.name for own in folder.filled} & {*classes}:
+    rest = [
+        entry for entry in folder.filled if not _EXAMPLES.fullmatch(" ".join(words_in(entry.name)))
+    ]
+    if len(rest) == 1 < len(folder.filled) and not {entry.name for entry in folder.filled} & {
+        *classes
+    }:
         return rest[0] if len(class_names(rest[0])) > 1 and not role_of(rest[0]) else None
     if len(folder.filled) != 1 or folder.filled[0].name in classes:
         return None

@@ -99,9 +99,9 @@ def stacked(tables: Mapping[str, Table]) -> Table:
     columns: dict[str, list[str]] = {key: [] for key in keys}
     whole = Table(" or ".join(part.source for part in parts), first.unit, [*keys.values()])
     for side, part in tables.items():
-        own = dict(zip(map(column_key, part.header), part.columns, strict=True))
+        by_key = dict(zip(map(column_key, part.header), part.columns, strict=True))
         for key, cells in columns.items():
-            cells += own.get(key) or [""] * len(part.lines)
+            cells += by_key.get(key) or [""] * len(part.lines)
         whole.lines += part.lines
         whole.sides += [side] * len(part.lines)
     return replace(whole, columns=[*columns.values()])
@@ -150,7 +150,7 @@ def _column_gap(labels: Collection[str]) -> str | None:
     is_even = len({*map(len, words)}) == 1
     if 2 * sum("  " in label for label in labels) > len(labels):
         return " +" if is_even else "  +"
-    varied = is_even and max(len({*own}) for own in zip(*words, strict=True)) < len(labels)
+    varied = is_even and max(len({*column}) for column in zip(*words, strict=True)) < len(labels)
     numbered = is_even and all(re.match(r"[-+]?[\d.]+ ", label) for label in labels)
     return " +" if varied or numbered else None
 

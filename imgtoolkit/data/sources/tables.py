@@ -164,7 +164,10 @@ def _find_files(table: Table, finder: FileFinder, given: Columns, listing: Listi
         listing.skipped.append((f"{finder.root}{os.sep}{names[row]}", reason))
     if not any(paths):
         raise _no_images(*listing.skipped[0])
-    header, columns = list(table.header), [list(compress(own, paths)) for own in table.columns]
+    header, columns = (
+        list(table.header),
+        [list(compress(column, paths)) for column in table.columns],
+    )
     del header[at], columns[at]
     lines, sides = [*compress(table.lines, paths)], [*compress(table.sides, paths)]
     columns = [list(filter(None, paths)), *columns]
@@ -310,4 +313,7 @@ def list_table_file(
 def _beside(folder: Path, side: str) -> Path:
     """Where the images of `side` are, if those of training are in `folder`."""
     others = sorted(folder.parent.iterdir()) if side != "train" == role_in(folder.name) else []
-    return next((own for own in others if role_in(own.name) == side and own.is_dir()), folder)
+    return next(
+        (sibling for sibling in others if role_in(sibling.name) == side and sibling.is_dir()),
+        folder,
+    )

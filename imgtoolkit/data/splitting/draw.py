@@ -131,7 +131,9 @@ def known_sides(
     for path, digest, side in sorted(rows, key=lambda row: row[2] == "train"):  # training wins
         name, short = spreadsheet_text(path), str(digest)[:SHORT_DIGEST]
         known[name, short] = known[name, None] = known[None, short] = side
-    pairs = zip(map(spreadsheet_text, names), (own[:SHORT_DIGEST] for own in digests), strict=True)
+    pairs = zip(
+        map(spreadsheet_text, names), (whole[:SHORT_DIGEST] for whole in digests), strict=True
+    )
     return [known.get((n, d)) or known.get((None, d)) or known.get((n, None)) for n, d in pairs]
 
 # %% ../../../nbs/data/splitting/draw.ipynb #9c13a654

@@ -157,12 +157,19 @@ def _look_alike(keys: Sequence[str], labels: Sequence[str], thumbnails: Array) -
     classes = defaultdict[str, dict[str, list[int]]](lambda: defaultdict(list))
     for row, key in enumerate(keys):
         classes[labels[row]][key].append(row)
-    sets = [[rows for key, rows in own.items() if key and rows[1:]] for own in classes.values()]
-    sets = [own for own in sets if len(own) > 2]
-    if 2 * sum(len(rows) for own in sets for rows in own) <= len(keys):
+    sets = [
+        [rows for key, rows in of_class.items() if key and rows[1:]]
+        for of_class in classes.values()
+    ]
+    sets = [of_class for of_class in sets if len(of_class) > 2]
+    if 2 * sum(len(rows) for of_class in sets for rows in of_class) <= len(keys):
         return False
     # The first and the last of a set, since neighbours in any series are alike.
-    trios = [(rows[0], rows[-1], own[i - 1][-1]) for own in sets for i, rows in enumerate(own)]
+    trios = [
+        (rows[0], rows[-1], of_class[i - 1][-1])
+        for of_class in sets
+        for i, rows in enumerate(of_class)
+    ]
     first, *others = thumbnails[np.array(trios).T].astype(np.float32)
     near, far = (abs(first - other).sum(axis=(1, 2)) for other in others)
     return bool((near < far).mean() > 0.5 + max(0.25, 1.5 / len(trios) ** 0.5))
@@ -183,9 +190,13 @@ def _series(names: Sequence[str], labels: Sequence[str]) -> list[str]:
         return [""] * len(names)
     stems = list(map(_stem, names))
     counted = [_COUNTED.fullmatch(stem) for stem in stems]
-    sizes = Counter((label, own[1]) for label, own in zip(labels, counted, strict=True) if own)
+    sizes = Counter(
+        (label, match[1]) for label, match in zip(labels, counted, strict=True) if match
+    )
     starts = {
-        (k, own[1]) for k, own in zip(labels, counted, strict=True) if own and int(own[2]) < 2
+        (k, match[1])
+        for k, match in zip(labels, counted, strict=True)
+        if match and int(match[2]) < 2
     }
     restarts = [sizes[series] for series in starts if sizes[series] > 1]
     is_habit = len(restarts) >= 3 * len({*labels}) and 2 * sum(restarts) > len(names)
@@ -326,7 +337,9 @@ def find_groups(
         # What has an owner or an original needs no guess from its folder, which may hold many.
         placed = follow_an_original(names, versions)
         rest = [
-            i for i, own in enumerate(listing.groups or ids) if not (own or ids[i] or i in placed)
+            i
+            for i, group in enumerate(listing.groups or ids)
+            if not (group or ids[i] or i in placed)
         ]
         paths, classes = [names[i] for i in rest], [labels[i] for i in rest]
         takes = by_take(paths, classes, thumbnails[rest], remarks, drawn=drawn)
