@@ -108,11 +108,27 @@ class History:
 
     def plot(self, *, last_epoch: float | None = None) -> "Figure":
         """Loss, learning rate, metrics and logged values."""
-        from imgtoolkit.viz.plots import plot_history
+        from imgtoolkit.viz.chart import Chart, Pane, Series
+        from imgtoolkit.viz.plots import colour, epoch_axis, plot_chart
 
         steps, frame = self.steps, self.frame
+
+        def curve(column: str, color: int, label: str = "") -> Series:
+            if column in steps:
+                return Series(label, steps["epoch"], steps[column], colour(color))
+            return Series(label, frame["epoch"], frame[column], colour(color), "marked")
+
+        valid = [curve("valid_loss", 1, "valid")] if "valid_loss" in frame else []
+        panes = [
+            Pane("loss", [curve("loss", 0, "train"), *valid], scale="loss"),
+            Pane("learning rate", [curve("lr", 2)]),
+        ]
+        if metrics := [name for name in self.metrics if name in frame]:
+            panes.append(Pane("metrics", [curve(name, i, name) for i, name in enumerate(metrics)]))
         logged = [name for name in list(self.logged) if name in steps or name in frame]
-        return plot_history(steps, frame, self.metrics, last_epoch, logged=logged)
+        panes += [Pane(name, [curve(name, 3)]) for name in logged]
+        axis = epoch_axis(pd.Series([last_epoch]) if last_epoch else steps["epoch"])
+        return plot_chart(Chart(panes, axis, "epoch"))
 
     def html(self, *, last_epoch: float | None = None) -> str:
         """The plot above the table of epochs."""

@@ -19,10 +19,12 @@ from ...analysis.layer_health import Break, first_break
 from ...core.progress import running_cell
 from ...engine.readings import LayerReading, readings_table
 from .trials import Search
-from ...viz.text import text_html
+from ...viz.text import number_text, text_html
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from imgtoolkit.viz.chart import Chart
 
 Values = NDArray[Any]
 
@@ -215,12 +217,50 @@ class Sweep:
             "valley": float(lrs[(top + bottom) // 2]),
         }
 
+    @property
+    def _losses_shown(self) -> tuple[float, float] | None:
+        """From the start down to the lowest. The loss that shoots up at the end is cut off."""
+        if len(smooth := self.curve["smooth"]) < 2:
+            return None
+        low, start = min([smooth.min(), *self.trials["loss"].dropna()]), smooth.iloc[0]
+        room = max(start - low, 0.3 * abs(start), 1e-6)
+        return low - 0.3 * room, start + 0.6 * room
+
+    def chart(self, chosen: float | None = None, *, running: bool = False) -> "Chart":
+        """The losses and the trial fits; unless `running`, the rules of thumb and the two rates."""
+        from imgtoolkit.viz.chart import Chart, Pane, Scale, Series
+        from imgtoolkit.viz.plots import colour
+
+        curve, steps, limits = self.curve, self.frame[:1500], self._losses_shown
+        series = [
+            Series("smoothed", curve["lr"], curve["smooth"], colour(0), "bold"),
+            Series("each step", steps["lr"], steps["loss"], "#888888", "dots"),
+        ]
+        if (curve["high"] > curve["low"]).any():
+            series.append(Series("repeats", curve["lr"], curve["low"], colour(0), "faint"))
+            series.append(Series("", curve["lr"], curve["high"], colour(0), "faint"))
+        if not (trials := self.trials.sort_values("lr")).empty:
+            series.append(Series("trial fits", trials["lr"], trials["loss"], "#888888", "marked"))
+        if limits and not running:
+            for i, (name, lr) in enumerate(self.marks.items()):
+                loss = np.interp(np.log(lr), np.log(curve["lr"]), curve["smooth"])
+                label = f"{name} {number_text(lr, 2)}"
+                series.append(Series(label, [lr], [loss], colour(i + 3), "marked"))
+            if chosen and chosen != self.suggestion:
+                label = f"chosen {number_text(chosen)}"
+                series.append(Series(label, [chosen] * 2, limits, colour(1), "dashed"))
+            if suggestion := self.suggestion:
+                label = f"suggestion {number_text(suggestion)}"
+                series.append(Series(label, [suggestion] * 2, limits, colour(2), "bold"))
+        pane = Pane("Loss", series, 240, limits=Scale(*limits) if limits else None)
+        axis, band = Scale(*self.limits, log=True), None if running else self.range
+        return Chart([pane], axis, "learning rate", band=band, picks=True)
+
     def plot(self, *, chosen: float | None = None) -> "Figure":
         """Raw and smoothed loss, the trials, the rules and the suggestion."""
-        from imgtoolkit.viz.plots import plot_sweep
+        from imgtoolkit.viz.plots import plot_chart
 
-        marked = (self.marks, self.suggestion, self.range, chosen)
-        return plot_sweep(self.frame, self.curve, self.limits, *marked, self.trials)
+        return plot_chart(self.chart(chosen))
 
     def html(self, *, running: bool = False, chosen: float | None = None) -> str:
         """The plot above the verdict."""
