@@ -224,7 +224,7 @@ def test_weights_that_cannot_be_had_again_are_refused_and_the_script_goes_on(tmp
 def test_a_long_fit_keeps_few_states(tmp_path, monkeypatch):
     learner(tmp_path / "probe").fit(1)
     size = (tmp_path / "probe/last.pt").stat().st_size
-    monkeypatch.setattr("imgtoolkit.runs.store.KEPT_BYTES", 24 * size)
+    monkeypatch.setattr("imgtoolkit.runs.budget.KEPT_BYTES", 24 * size)
     (learn := learner(tmp_path / "run")).fit(30, 0.01)
     assert sum(file.stat().st_size for file in learn.run_dir.glob("fit-*.pt")) < 8 * size
     loss = learn.history.frame["valid_loss"][:13]

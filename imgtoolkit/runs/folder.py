@@ -340,10 +340,9 @@ class RunFolder:
         chunks = run.chunks or (carried.chunks if carried else [])
         run = RunRecord(self.path, run.tree, run.head, chunks.copy)
         self._find_states(run)
-        for name in self._files if config.get("version") == 2 else ():
-            if stop := re.fullmatch(r"fit-(\d+)-at-(\d+)-(\d+)", name):
-                for stretch in run.tree.stretches[int(stop[1]) :][:1]:
-                    stretch.stops.append((int(stop[2]), int(stop[3])))
+        if config.get("version") == 2:  # which did not list its stops
+            for point in run.tree.points_named(self._files).values():
+                run.tree.stretches[point.stretch].stops.append(point.place)
         if (state := self.get(run.tree.state_name(run.tree.head or Point(0)), run)) is None:
             if latest != [self.file("previous")] or carried is None:
                 raise FileExistsError(

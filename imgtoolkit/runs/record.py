@@ -105,17 +105,15 @@ class RunRecord:
         first, last, start = stretches[0], stretches[-1], tree.fit_of(end)
         by_start: dict[object, Plan] = {}  # of two replans with no step between, the later counts
         for point, stretch in zip(reversed(line), stretches, strict=True):
-            by_start |= {
-                p.start: p for p in stretch.plans[stretch is first :] if p.start <= point.place
-            }
+            replans = stretch.plans[1:] if stretch is first else stretch.plans
+            by_start |= {plan.start: plan for plan in replans if plan.start <= point.place}
         plans = [first.plans[0], *by_start.values()]
         is_tip, running = end == tree.tip(end.stretch), self.running if end == self.head else None
         at, scores, diverged = running or last.position, last.scores, is_tip and last.diverged
         if not (is_tip or running):
             step, at_epoch, scores = self._steps_and_scores(end)
-            at = Position(
-                plans[-1].epochs, at.batches, *end.place, step=step, step_at_epoch=at_epoch
-            )
+            epochs = plans[-1].epochs
+            at = Position(epochs, at.batches, *end.place, step=step, step_at_epoch=at_epoch)
         has_collapsed = last.collapse and last.collapse.step <= start.first_step + at.step
         collapse = last.collapse if has_collapsed else None
         ended = ("collapsed" if collapse else "finished") if at.finished else "stopped"
@@ -196,14 +194,8 @@ class RunRecord:
     def point_at(self, epoch: int, batch: int = 0) -> Point:
         """Where the history had `epoch` rows and `batch` more batches, before any replan."""
         for end in reversed([*self.tree.path(self.head)]):
-            start = self.tree.fit_of(end)
-            group, batches = (
-                start.settings.get("accumulate", 1),
-                self.tree.stretches[end.stretch].position.batches,
-            )
-            if (
-                place := (epoch - start.first_epoch, min(batches, -(-batch // group) * group))
-            ) <= end.place:
+            place = epoch - self.tree.fit_of(end).first_epoch, self.tree.end_of_step(end, batch)
+            if place <= end.place:
                 return Point(end.stretch, *place)
         raise ValueError(
             f"The run has {self.epochs} epochs, so it cannot go back to "

@@ -6,6 +6,7 @@
 __all__ = ['Values', 'Point', 'now', 'Parts', 'FitStart', 'Best', 'Collapse', 'Stretch', 'Tree', 'FitRecord']
 
 # %% ../../nbs/runs/tree.ipynb #89187937
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -73,6 +74,11 @@ class FitStart:
     optimizer_is_new: bool = False
     resumable: bool = False  # whether the call asked to resume, and so will look for it again
     version: int = 3
+
+    @property
+    def fixed_settings(self) -> Description:
+        """Those that training leaves alone."""
+        return {name: x for name, x in self.settings.items() if name not in self.varying}
 
     def note_drift(self, varying: dict[str, Any], began: Values) -> None:
         """Note the settings and the values that training has changed."""
@@ -157,6 +163,15 @@ class Tree:
         """The fit that `point` is in, or just before."""
         return self.fits[self.stretches[point.stretch].fit]
 
+    def epoch_of(self, point: Point) -> int:
+        """How many rows the history has at `point`."""
+        return self.fit_of(point).first_epoch + point.epoch
+
+    def end_of_step(self, point: Point, batch: int) -> int:
+        """`batch`, rounded up to where a step ends in the fit that `point` is in."""
+        group: int = self.fit_of(point).settings.get("accumulate", 1)
+        return min(self.stretches[point.stretch].position.batches, -(-batch // group) * group)
+
     def continues(self, stretch: int) -> Point | None:
         """Where a stretch begins, if that is within its own fit."""
         own = self.stretches[stretch]
@@ -200,6 +215,12 @@ class Tree:
             point = start
         return f"fit-{point.stretch}-at-{point.epoch}-{point.batch}"
 
+    def points_named(self, names: Collection[str]) -> dict[str, Point]:
+        """The points of those `names` that are states on stretches, in the order of training."""
+        found = filter(None, (re.fullmatch(r"fit-(\d+)-at-(\d+)-(\d+)", name) for name in names))
+        places = sorted((int(own[1]), int(own[2]), int(own[3]), own[0]) for own in found)
+        return {name: Point(n, e, b) for n, e, b, name in places if n < len(self.stretches)}
+
     def bests(self, point: Point | None, epochs: int | None = None) -> dict[str, tuple[str, Best]]:
         """By kind, the best epoch on the path to `point`, after the name of its weights.
 
@@ -207,7 +228,7 @@ class Tree:
         """
         found: dict[str, tuple[str, Best]] = {}
         for end in self.path(point):
-            last, epochs = epochs or self.fit_of(end).first_epoch + end.epoch, None
+            last, epochs = epochs or self.epoch_of(end), None
             for best in reversed(self.stretches[end.stretch].bests):
                 if best.epoch <= last and best.kind not in found:
                     found[best.kind] = f"fit-{end.stretch}-{best.kind}-{best.epoch}", best
@@ -244,7 +265,7 @@ class FitRecord:
     @property
     def settings(self) -> Description:
         """What a resume compares."""
-        return {k: value for k, value in self.start.settings.items() if k not in self.start.varying}
+        return self.start.fixed_settings
 
     @property
     def first_epoch(self) -> int:
@@ -282,6 +303,20 @@ class FitRecord:
         first = self.plans[0]
         schedule = parse_schedule(first.code)
         return schedule(0) if schedule else next(iter(first.outline), None)
+
+    @property
+    def reached(self) -> float:
+        """How far the run has got at its end, in epochs."""
+        return self.first_epoch + self.position.progress * self.position.epochs
+
+    def notes_on_resume(self, machine: dict[str, str], forced: Collection[str]) -> list[str]:
+        """Why it is not exact if it goes on, on `machine` and despite the `forced` changes."""
+        now = {name: machine.get(name) for name in self.machine}
+        moved = [
+            f"{name} {now[name]} for {x}" for name, x in self.machine.items() if now[name] != x
+        ]
+        changes = [", ".join(moved), f"a change of {[*forced]}" if forced else ""]
+        return [f"resumed at epoch {self.reached:.4g} with {own}" for own in changes if own]
 
     def __repr__(self) -> str:
         at = f"{self.position.epoch} of {self.epochs} epochs"

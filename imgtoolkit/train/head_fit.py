@@ -26,7 +26,7 @@ from ..engine.calibration import fit_temperature
 from ..engine.leaks import leaked_paths
 from ..engine.metrics import class_counts
 from ..models.heads import head_weights, set_head
-from .fit import Loop
+from .fit import Loop, Outcome
 
 # %% ../../nbs/train/head_fit.ipynb #001fc547
 def _prior(model: nn.Module, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -67,16 +67,16 @@ class HeadLoop(Loop):
         weight, bias = (x.to(dtype) for x in head_weights(engine.model))
         return F.linear(features.to(weight), weight, bias).float().cpu()
 
-    def train_epoch(self) -> bool:
-        """Returns whether it was stopped, in which case nothing has changed."""
+    def train_epoch(self) -> Outcome:
+        """Embed the images and solve. If it is stopped, nothing has changed."""
         with suppress(_StoppedError):
             timer, train = Timer(), self._embedded(self.setup.data.data.train)
             if self.setup.validates:
                 self._valid = self._embedded(self.setup.data.valid)
             self._solve(*train)
             self.at.seconds += timer()
-            return False
-        return True
+            return "done"
+        return "stopped"
 
     def _solve(self, features: Tensor, targets: Tensor) -> None:
         setup, at, model = self.setup, self.at, self.setup.engine.model

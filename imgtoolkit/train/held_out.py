@@ -131,6 +131,11 @@ class Known:
         self._match_classes(self.setup.data, store.split)
         self.note_trained(store)
 
+    def take_over(self, other: "Known", store: RunStore) -> None:
+        """Note that they are a copy of those that `other` is about."""
+        self.classes, self.inherited = other.classes, other.inherited
+        self.note_trained(store)
+
     def take_weights(
         self,
         classes: list[str] | None,

@@ -9,7 +9,7 @@ __all__ = ['EPOCH', 'ValueLog', 'epoch_means', 'Hooks']
 import inspect
 import math
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from statistics import fmean
 from typing import Any
@@ -114,6 +114,29 @@ class Hooks:
     def change_the_loss(self) -> bool:
         """Whether one of the user's callbacks may."""
         return any(has_hook(callback, "after_loss") for callback in self.users)
+
+    @contextmanager
+    def using(self, of_fit: Sequence[Callback]) -> Iterator[None]:
+        """In the block, these are the fit's own callbacks."""
+        before, self.of_fit = self.of_fit, checked_callbacks(of_fit)
+        try:
+            yield
+        finally:
+            self.of_fit = before
+
+    @contextmanager
+    def only(self, is_wanted: Callable[[Callback], bool]) -> Iterator[None]:
+        """In the block, the user's other callbacks are left out."""
+        before, self.callbacks = self.callbacks, list(filter(is_wanted, self.callbacks))
+        try:
+            with self.using(list(filter(is_wanted, self.of_fit))):
+                yield
+        finally:
+            self.callbacks = before
+
+    def log_to(self, log: ValueLog | None) -> None:
+        """Begin a fit, whose values go to `log`; or, with None, end it."""
+        self.log, self.step = log, None
 
     def call(self, callbacks: Sequence[Callback], hook: str, step: Step | None = None) -> None:
         """Call `hook` of each callback that has it."""

@@ -52,6 +52,7 @@ from ..runs.history import History
 from ..runs.record import RunRecord
 from ..runs.store import RunStore
 from ..runs.tree import FitRecord
+from . import loading, moves
 from .callbacks.base import Callback, checked_callbacks
 from .callbacks.logger import loggers_for
 from .callbacks.options import checksum
@@ -63,6 +64,7 @@ from .lr_find.finder import Finder, SweepProgress, check_sweep
 from .lr_find.sweep import Sweep
 from .options import DEFAULTS, Options
 from .setup import Setup, TrainingData, loaders_of
+from .starting import resume_fit, start_fit
 from .state import why_withheld
 from .timeline import Timeline
 
@@ -324,7 +326,7 @@ class Learner:
         ]
         # A job may have swapped other weights in, and a fit's steps are counted anyway.
         values = weights if self.job else checksum(model, buffers=True)
-        values = weights if self.job else values
+        values = weights if self.job else values  # one may have begun meanwhile, on another thread
         self._revision = number + ((now, values) != (layout, weights)), now, values
         return int(self._revision[0])
 
@@ -370,7 +372,7 @@ class Learner:
         if isinstance(resume, str):
             check_choice("resume", resume, (False, True, "strict"))
         call = self._call(callbacks, progress, until)
-        self._timeline.fit(int(epochs), schedule_or_lr, step_every, resume, call)
+        start_fit(self._timeline, int(epochs), schedule_or_lr, step_every, resume, call)
         return self._history_after(call)
 
     def fit_flat_cos(
@@ -443,7 +445,7 @@ class Learner:
         # One epoch of one step makes no plot.
         plain = [TextProgress(False) if isinstance(c, LiveProgress) else c for c in call.displays]
         call = replace(call, displays=plain)
-        self._timeline.fit(1, HEAD_PLAN, None, resume, call)
+        start_fit(self._timeline, 1, HEAD_PLAN, None, resume, call)
         return self._history_after(call)
 
     def resume(
@@ -467,7 +469,7 @@ class Learner:
             >>> history = learn.resume()
         """
         call = self._call(callbacks, progress, until)
-        self._timeline.resume(force, call)
+        resume_fit(self._timeline, force, call)
         return self._history_after(call)
 
     def _call(
@@ -551,7 +553,7 @@ class Learner:
             >>> learn.replan(2, itk.cosine(3e-3))  # cool down now
             >>> history = learn.resume()
         """
-        self._timeline.replan(epochs, schedule)
+        moves.replan(self._timeline, epochs, schedule)
 
     def planned(self) -> pd.DataFrame:
         """`epoch`, `lr` and `momentum` of the steps that the running or stopped fit has left.
@@ -570,7 +572,7 @@ class Learner:
             >>> _ = learn.fit(1, 0.5)
             >>> learn.undo()
         """
-        self._timeline.undo()
+        moves.undo(self._timeline)
 
     def rewind(self, epoch: int | tuple[int, int]) -> None:
         """Go back to the end of an epoch. The fit is stopped there, and what followed is kept.
@@ -586,7 +588,7 @@ class Learner:
             >>> learn.replan(3, itk.cosine(1e-3))
             >>> history = learn.resume()
         """
-        self._timeline.rewind(*_place("epoch", epoch))
+        moves.rewind(self._timeline, *_place("epoch", epoch))
 
     def redo(self, fit: FitRecord | tuple[FitRecord, History] | None = None) -> None:
         """Take back the last `undo` or `rewind`, also after a restart.
@@ -599,7 +601,7 @@ class Learner:
             >>> learn.undo()
             >>> learn.redo()
         """
-        self._timeline.redo(fit[0] if isinstance(fit, tuple) else fit)
+        moves.redo(self._timeline, fit[0] if isinstance(fit, tuple) else fit)
 
     def branch(self, run_dir: StrPath | None = None) -> Self:
         """An independent Learner in the same state, with copies of the model and the callbacks.
@@ -612,7 +614,7 @@ class Learner:
             >>> other = learn.branch()
         """
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _timeline=self._timeline.branch(twin, run_dir))
+        vars(twin).update(vars(self), _timeline=moves.branch(self._timeline, twin, run_dir))
         return twin
 
     def reopen(self) -> None:
@@ -623,7 +625,7 @@ class Learner:
             >>> later = itk.Learner(model, data, run_dir="runs/first")
             >>> later.reopen()
         """
-        self._timeline.reopen()
+        moves.reopen(self._timeline)
 
     def _loader(self, source: Any) -> Any:
         is_files = isinstance(source, str | os.PathLike) or (
@@ -850,7 +852,7 @@ class Learner:
                     "Pass run_dir= to the Learner, or give a path."
                 )
             which = self.run_dir / f"{which}.pt"
-        self._timeline.load(Path(which).expanduser())
+        loading.load(self._timeline, Path(which).expanduser())
 
     def export(self, path: StrPath, *, like: ImageData | None = None, force: bool = False) -> Path:
         """Write the weights, the classes and the preprocessing to one file for `load_classifier`.
