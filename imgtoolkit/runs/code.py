@@ -39,9 +39,8 @@ def _calls(fit: FitRecord) -> Iterator[str]:
         if i + 1 < len(plans):
             epoch, batch = plans[i + 1].start
             # A fit that has finished cannot be replanned, so it stops just before its end.
-            options.append(
-                _until((epoch, batch) if epoch < plan.epochs else (epoch - 1, at.batches))
-            )
+            place = (epoch, batch) if epoch < plan.epochs else (epoch - 1, at.batches)
+            options.append(_until(place))
         elif at.epoch < plan.epochs:
             options.append(_until(at.place))
         comments, schedule = _schedule(plan)

@@ -54,9 +54,8 @@ class CollapseWatch:
         epoch = int(rows[good - 2][0]) if good - 2 >= self.first_step else self.first_epoch
         back = "learn.undo() goes back to before this fit"
         if epoch > self.first_epoch:
-            back = (
-                f"learn.rewind({epoch}) goes back to epoch {epoch}, the last sound one, and {back}"
-            )
+            rewind = f"learn.rewind({epoch}) goes back to epoch {epoch}, the last sound one"
+            back = f"{rewind}, and {back}"
         else:
             back += f", at epoch {epoch}"
         text = f"This fit has collapsed at the learning rate {lr:.3g}, and {what}. {back}."
@@ -94,37 +93,28 @@ class CollapseWatch:
             return self._rise(level, min(sound, first + abs(first) + 0.5))
         losses = [row[-1] for row in self.history.step_rows[-min(steps, _RECENT) :]]
         # After a leap, the units may be dead and the loss flat, or it may be on its way down.
-        leap, room = (
-            sorted(losses)[-3:][0] if is_last else fmean(losses),
-            0.05 * abs(untrained),
-        )
+        leap = sorted(losses)[-3:][0] if is_last else fmean(losses)
+        has_leapt = leap > untrained + abs(untrained) / 2
         guess = self.guess if self.guess > 0 else untrained  # first weights may be worse than that
-        if (
-            steps >= 20
-            and level > (guess - room if is_last else untrained)
-            and leap > untrained + abs(untrained) / 2
-        ):
-            change = (
-                f"the training loss went from {first:.3g} to {max(losses):.3g}, and is {level:.3g}"
-            )
+        is_guessing = level > (guess - 0.05 * abs(untrained) if is_last else untrained)
+        if steps >= 20 and has_leapt and is_guessing:
+            peak = max(losses)
+            change = f"the training loss went from {first:.3g} to {peak:.3g}, and is {level:.3g}"
             return self._collapse(f"is no better than a guess: {change}", sound, losses)
         if has_learned and steps >= 5 and level > guess - 0.1 * (guess - best) > best:
             change = f"the training loss went from {best:.3g} to {level:.3g}"
             return self._collapse(f"has lost what it had learned: {change}", sound)
-        before = rows[self.first_epoch - 1] if self.same_task < self.first_epoch else {}
-        if not (is_last and before):
-            return None
+        return self._lost_score() if is_last and self.same_task < self.first_epoch else None
+
+    def _lost_score(self) -> Collapse | None:
+        """Whether the fit ended far below the validation score of the fit before it."""
+        before, last = self.history.epoch_rows[self.first_epoch - 1], self.history.epoch_rows[-1]
         name = "accuracy" if "accuracy" in before else "valid_loss"
-        was, now, chance = (
-            before.get(name, math.nan),
-            rows[-1].get(name, math.nan),
-            math.exp(-self.guess) if self.guess > 0 else 0,
-        )
-        if (
-            now < min((was + chance) / 2, was - 0.1)
-            if name == "accuracy"
-            else now > was + abs(was) + 0.5
-        ):
-            change = f"{name} went from {was:.3g} to {now:.3g}"
-            return self._collapse(f"is far worse than it began: {change}", -math.inf)
-        return None
+        was, now = before.get(name, math.nan), last.get(name, math.nan)
+        if name == "accuracy":
+            chance = math.exp(-self.guess) if self.guess > 0 else 0
+            is_lost = now < min((was + chance) / 2, was - 0.1)
+        else:
+            is_lost = now > was + abs(was) + 0.5
+        change = f"is far worse than it began: {name} went from {was:.3g} to {now:.3g}"
+        return self._collapse(change, -math.inf) if is_lost else None

@@ -33,6 +33,7 @@ from imgtoolkit.core.files import (
     remove_partial_files,
     spreadsheet_text,
 )
+from ..core.params import union
 from imgtoolkit.runs.checkpoint import (
     RUN_VERSION,
     State,
@@ -288,9 +289,7 @@ class RunFolder:
     def write_tables(self, history: History, *, anew: bool = False) -> None:
         """Repeat the history as CSV, for people and their own tools."""
         rows, logged = history.epoch_rows, {k: v for k, v in history.logged.items() if v}
-        names = dict.fromkeys(
-            name for row in rows or [{"epoch": 0, "train_loss": 0}] for name in row
-        )
+        names = union(*rows) or ["epoch", "train_loss"]
         columns = [*(name for name in names if name != "seconds"), "seconds"]
         cells = ([row.get(name, "") for name in columns] for row in rows)
         with self._unless_held_open("history.csv") as patience:

@@ -134,9 +134,8 @@ class History:
         """The plot above the table of epochs."""
         from imgtoolkit.viz.plots import png_tag, to_png
 
-        plot = png_tag(
-            to_png(self.plot(last_epoch=last_epoch)), "Loss, learning rate and metrics by epoch"
-        )
+        png = to_png(self.plot(last_epoch=last_epoch))
+        plot = png_tag(png, "Loss, learning rate and metrics by epoch")
         return plot + (table_html(self.frame, max_rows=12) if self.epoch_rows else "")
 
     def _repr_html_(self) -> str:

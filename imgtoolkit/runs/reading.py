@@ -109,6 +109,5 @@ def read_record(folder: Path) -> RunRecord | None:
                 run.running = fit.position if _is_training(folder, config, seconds) else None
             return run
     latest = [folder / "last.pt", folder / "previous.pt"]
-    return newest_record(
-        [*latest, *folder.glob("fit-*-at-*.pt")] if any(map(Path.exists, latest)) else []
-    )
+    is_run = any(map(Path.exists, latest))
+    return newest_record([*latest, *folder.glob("fit-*-at-*.pt")]) if is_run else None

@@ -86,12 +86,12 @@ class RunRecord:
             batches = self.tree.stretches[point.stretch].position.batches
             ends = [row[0] for row in history.step_rows[start.first_step :]]
             epoch, group = start.first_epoch + point.epoch, start.settings.get("accumulate", 1)
-            step, at_epoch = (
-                bisect_right(ends, epoch + batch / batches)
-                if ends
-                else point.epoch * math.ceil(batches / group) + math.ceil(batch / group)
-                for batch in (point.batch, 0)
-            )
+            if ends:
+                step = bisect_right(ends, epoch + point.batch / batches)
+                at_epoch = bisect_right(ends, epoch)
+            else:  # the history was lost
+                at_epoch = point.epoch * math.ceil(batches / group)
+                step = at_epoch + math.ceil(point.batch / group)
             rows = history.epoch_rows[start.first_epoch : epoch]
             self._passed[point] = step, at_epoch, scores_of(rows[-1]) if rows else {}
         return self._passed[point]

@@ -64,15 +64,13 @@ def with_trained(split: pd.DataFrame | None, digests: frozenset[str]) -> pd.Data
     """`split`, for weights that were also trained on the images with these short digests."""
     if not (new := digests and digests - trained_digests(split)):
         return split
-    split = (
-        pd.DataFrame(columns=[*_COLUMNS, "last_split"], dtype=object) if split is None else split
-    )
+    if split is None:
+        split = pd.DataFrame(columns=[*_COLUMNS, "last_split"], dtype=object)
     short = split["digest"].str[:SHORT_DIGEST]
     split = split.assign(split=split["split"].mask(short.isin(new), "train"))
     added = pd.DataFrame({"split": "train", "digest": sorted(new - {*short})}, dtype=object)
-    return pd.concat(
-        [split, added.reindex(columns=split.columns, fill_value="")], ignore_index=True
-    )
+    added = added.reindex(columns=split.columns, fill_value="")
+    return pd.concat([split, added], ignore_index=True)
 
 
 def _were_trained_on(split: pd.DataFrame, images: pd.DataFrame) -> "pd.Series[bool]":

@@ -37,6 +37,12 @@ T = TypeVar("T")
 Columns = dict[str, tuple[str, int]]  # for each kind of best weights: a column, and its better sign
 
 
+def _has_fit(tree: Tree, fit: FitRecord) -> bool:
+    """Whether `tree` has a fit of that number which began at the same time and weights."""
+    began = [(own.started, own.settings.get("initial weights")) for own in tree.fits]
+    return (fit.started, fit.settings.get("initial weights")) in began[fit.number :][:1]
+
+
 def _bytes_of(state: State) -> int:
     return sum(x.nbytes for x in tree_leaves(state) if isinstance(x, Tensor))
 
@@ -441,14 +447,8 @@ class RunStore:
         saved = twin.on_disk(lambda folder: read_record(folder.path))
         if saved is None or not saved.tree.fits:
             return None
-        own = [(f.started, f.settings.get("initial weights")) for f in saved.tree.fits]
-        if not (
-            fit
-            and self.folder
-            and saved.path not in self._branches
-            and saved.parent == self._place_in_words(fit)
-            and own[fit.number :][:1] == [(fit.started, fit.settings.get("initial weights"))]
-        ):
+        is_ours = fit and saved.parent == self._place_in_words(fit) and _has_fit(saved.tree, fit)
+        if not (fit and is_ours and self.folder) or saved.path in self._branches:
             raise FileExistsError(
                 f"{saved.path} holds another run. Choose another folder for this one, or "
                 f"take up that one with itk.Run.open({str(run_dir)!r}).learner()."

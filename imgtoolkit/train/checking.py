@@ -57,12 +57,11 @@ def _steps(setup: Setup) -> Iterator[Step]:
     batches = list(setup.data.train.sample(_PASSES)) or [setup.data.train.peek()]
     for batch in islice(cycle(batches), _PASSES):
         step = setup.engine.place(batch)
-        if not all(
-            isinstance(x, Tensor) and x.shape[:1] == step.targets.shape[:1] for x in step.inputs
-        ):
-            yield step
-        else:
-            yield Step([x[:_SAMPLES].clone() for x in step.inputs], step.targets[:_SAMPLES].clone())
+        rows = step.targets.shape[:1]
+        if all(isinstance(x, Tensor) and x.shape[:1] == rows for x in step.inputs):
+            inputs = [x[:_SAMPLES].clone() for x in step.inputs]
+            step = Step(inputs, step.targets[:_SAMPLES].clone())
+        yield step
 
 
 def check(setup: Setup, has_history: bool) -> Diagnosis:

@@ -44,11 +44,9 @@ def load(timeline: Timeline, file: Path) -> None:
         else:
             state = _checkpoint(timeline, file)
             split = on_first_rank(lambda: read_split(file.parent))
-            classes = (
-                state["classes"]
-                if "classes" in state
-                else on_first_rank(lambda: classes_beside(file))
-            )
+            classes = state.get("classes")
+            if "classes" not in state:  # before version 3
+                classes = on_first_rank(lambda: classes_beside(file))
             is_matched = in_known_order(setup.data, classes, split) is not None
             if not is_matched and len(classes or ()) == len(setup.data.classes or ()):
                 raise ValueError(

@@ -34,10 +34,8 @@ Probe = dict[str, list[float]]
 
 
 def _summary(tensors: Any) -> list[float]:
-    parts = [
-        x.detach().cpu().double().flatten() for x in tree_leaves(tensors) if isinstance(x, Tensor)
-    ]
-    flat = torch.cat(parts)
+    leaves = (x for x in tree_leaves(tensors) if isinstance(x, Tensor))
+    flat = torch.cat([x.detach().cpu().double().flatten() for x in leaves])
     chirp = torch.arange(len(flat), dtype=torch.float64).square() % 10007
     return [float(flat.norm()), *(float(flat @ (k * chirp).cos()) for k in (1, 2, 3))]
 
@@ -82,6 +80,13 @@ def _as_at_the_start(setup: Setup, weights: State | None, values: Values) -> Ite
             attributes.update(was)
 
 
+def _made_up_labels(like: Tensor, rows: int, classes: int) -> Tensor:
+    if like.is_floating_point():
+        return (_noise(like, rows) > 0).to(like)
+    shape = (rows, *like.shape[1:])
+    return (torch.arange(math.prod(shape)) % classes).view(shape).to(like)
+
+
 def _probe_code(setup: Setup, found: Probe) -> None:
     model, step = setup.engine.model, setup.engine.place(setup.data.train.peek())
     inputs = [_noise(x, 1) if isinstance(x, Tensor) else x for x in step.inputs]
@@ -94,21 +99,12 @@ def _probe_code(setup: Setup, found: Probe) -> None:
         outputs = model(*(x.clone() if isinstance(x, Tensor) else x for x in inputs))
         found[f"model: {mode} {shapes}"] = _summary(outputs := getattr(outputs, "logits", outputs))
     outputs = tree_map_only(Tensor, lambda x: x[None] if x.ndim == 1 else x, outputs)  # squeezed
-    classes, targets = first_output(outputs).shape[-1], step.targets
+    classes = first_output(outputs).shape[-1]
     for rows in (min(max(8, classes), 1000), 1):  # a loss that looks into the model needs its one
-        cycle = (torch.arange(rows * math.prod(targets.shape[1:])) % classes).view(
-            rows, *targets.shape[1:]
-        )
-        labels = (
-            (_noise(targets, rows) > 0).to(targets)
-            if targets.is_floating_point()
-            else cycle.to(targets)
-        )
+        labels = _made_up_labels(step.targets, rows, classes)
         with suppress(Exception):
-            made_up = tree_map_only(Tensor, partial(_noise, rows=rows), outputs)
-            found[f"loss: {rows} rows on {setup.engine.device.type}"] = _summary(
-                setup.loss(made_up, labels)
-            )
+            loss = setup.loss(tree_map_only(Tensor, partial(_noise, rows=rows), outputs), labels)
+            found[f"loss: {rows} rows on {setup.engine.device.type}"] = _summary(loss)
             return
 
 # %% ../../nbs/train/probe.ipynb #93331b6e
@@ -118,13 +114,10 @@ _SAMPLES = 16
 def _probe_loader(name: str, loader: DataLoader[Any]) -> Probe:
     dataset: Any = loader.dataset
     rows = sorted({*np.linspace(0, len(dataset) - 1, _SAMPLES).astype(int).tolist()})
-    alike = {
-        k: getattr(loader, k) for k in ("collate_fn", "worker_init_fn", "multiprocessing_context")
-    }
+    names = ("collate_fn", "worker_init_fn", "multiprocessing_context")
+    alike, n = {name: getattr(loader, name) for name in names}, min(1, loader.num_workers)
     seed_everything(0)
-    (batch,) = DataLoader(
-        dataset, batch_sampler=[rows], num_workers=(n := min(1, loader.num_workers)), **alike
-    )
+    (batch,) = DataLoader(dataset, batch_sampler=[rows], num_workers=n, **alike)
     parts = (x for x in tree_leaves(batch) if isinstance(x, Tensor))
     return {f"{name}: part {i}, with {n} workers": _summary(x) for i, x in enumerate(parts)}
 

@@ -86,10 +86,8 @@ def repeat(
     """
     real, hooks, jobs = timeline.store, timeline.setup.hooks, timeline.jobs
     recorded = [row[-1] for row in real.record.history_at(target).step_rows]
-    done, first = (
-        len(real.record.history_at(source).step_rows),
-        real.tree.stretches[source.stretch].fit,
-    )
+    done = len(real.record.history_at(source).step_rows)
+    first = real.tree.stretches[source.stretch].fit
     fits = [fit for fit in real.record.fits_at(target) if fit.number >= first]
     title, shown = "Training up to that state again", world().rank == 0 and not room
 
@@ -151,10 +149,8 @@ def state_at(timeline: Timeline, point: Point, callbacks: Callbacks = None) -> S
         why += "; and training up to them again gives other losses, as it does on a GPU, or "
         why += "without the fit's own callbacks and data"
     ends = (own for own in store.kept() if not own.batch and tree.leads_to(own, tree.head))
-    kept, batches = (
-        sorted({*map(tree.epoch_of, ends)}),
-        f" and {point.batch} batches" if point.batch else "",
-    )
+    kept = sorted({*map(tree.epoch_of, ends)})
+    batches = f" and {point.batch} batches" if point.batch else ""
     raise ValueError(
         f"The weights of epoch {tree.epoch_of(point)}{batches} were not kept ({why}). learn.rewind "
         f"can go to the epochs {kept}, and learn.resume(until=...) trains on from there."
@@ -183,8 +179,5 @@ def restore_best_files(timeline: Timeline) -> None:
     for kind, (name, best) in store.tree.bests(store.record.head).items():
         if store.folder and not store.has(name):
             with suppress(ValueError), store.claimed():  # `load` will say why they are gone
-                row, weights = (
-                    store.history.epoch_rows[best.epoch - 1],
-                    best_weights(timeline, kind),
-                )
-                store.put_best(name, row, (weights or {}).copy)
+                weights = best_weights(timeline, kind) or {}
+                store.put_best(name, store.history.epoch_rows[best.epoch - 1], weights.copy)

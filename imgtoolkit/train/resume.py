@@ -103,9 +103,8 @@ def describe_optimizer(optimizer: Optimizer, base: list[list[float]]) -> Descrip
     left_out = _SPEED_ONLY + ("momentum", "betas") * is_cycled
     for name in dict.fromkeys(name for group in groups for name in group if name not in left_out):
         values = [group.get(name) for group in groups]
-        lines |= describe(
-            f"optimizer.{name}", values if len({*map(repr, values)}) > 1 else values[0]
-        )
+        is_shared = len({*map(repr, values)}) == 1
+        lines |= describe(f"optimizer.{name}", values[0] if is_shared else values)
     return lines
 
 
@@ -156,10 +155,8 @@ def _architecture(model: nn.Module) -> dict[str, Any] | None:
 
     def outline(network: nn.Module) -> list[object]:
         unnamed = {"name_or_path": ""}  # transformers notes where the weights came from
-        return [
-            describe_layers(network),
-            *(plain_attributes(m) | unnamed for m in network.modules()),
-        ]
+        attributes = [plain_attributes(module) | unnamed for module in network.modules()]
+        return [describe_layers(network), attributes]
 
     with suppress(Exception), torch.device("meta"):  # not every timm model can be built there
         if (found := describe_model(model)) and outline(build_model(found)) == outline(model):

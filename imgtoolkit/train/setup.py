@@ -153,10 +153,9 @@ class Setup:
 
     def check(self) -> None:
         """Raise if the choices do not go together."""
-        settings, is_multi = self.options, getattr(self.data.data, "multi_label", False)
-        if settings.label_smoothing and (
-            self.own_loss is not None or is_multi or settings.multi_label
-        ):
+        settings = self.options
+        is_multi = settings.multi_label or getattr(self.data.data, "multi_label", False)
+        if settings.label_smoothing and (self.own_loss is not None or is_multi):
             raise ValueError(
                 "label_smoothing belongs to the default single-label loss. Leave it out."
             )
@@ -210,12 +209,11 @@ class Setup:
         """The user's loss, or the default one."""
         if self.own_loss is not None:
             return self.own_loss
-        smoothing, weights = self.options.label_smoothing, None
+        smoothing = 0.1 if self.options.label_smoothing is None else self.options.label_smoothing
+        weights = None
         if self.options.balance:
             weights = balancing_weights(*self.data.label_counts, self.multi_label)
-        return ClassificationLoss(
-            0.1 if smoothing is None else smoothing, self.multi_label, weights
-        )
+        return ClassificationLoss(smoothing, self.multi_label, weights)
 
     @property
     def metrics(self) -> dict[str, Metric] | None:

@@ -43,9 +43,8 @@ def read_values(setup: Setup) -> Values:
     for path, module in _modules(setup).items():
         held = getattr(module, "__dict__", {})
         if held and not any(isinstance(value, Tensor) for value in held.values()):
-            own = plain_attributes(module) | {
-                k: x for k, x in held.items() if type(x) in (int, float)
-            }
+            numbers = {name: x for name, x in held.items() if type(x) in (int, float)}
+            own = plain_attributes(module) | numbers
             values |= {f"{path}:{name}": cpu_copy(value) for name, value in own.items()}
     return values | {"frozen:": setup.frozen}
 
@@ -54,17 +53,15 @@ def set_values(setup: Setup, values: Values) -> None:
     """Set some of what `read_values` gives."""
     modules, now = _modules(setup), read_values(setup) if values else {}
     changed = {key: value for key, value in values.items() if now.get(key) != value}
-    setup.set_options(**{k[7:]: x for k, x in changed.items() if k.startswith("option:")})
+    options = {key: value for key, value in changed.items() if key.startswith("option:")}
+    setup.set_options(**{key.removeprefix("option:"): value for key, value in options.items()})
     for key, value in changed.items():
         owner, _, name = key.rpartition(":")
         if owner == "frozen":
             freeze_prefixes(setup.engine.model, value)
         elif owner in modules:  # JSON has no tuples
-            setattr(
-                modules[owner],
-                name,
-                tuple(value) if type(now.get(key)) is tuple else cpu_copy(value),
-            )
+            is_tuple = type(now.get(key)) is tuple
+            setattr(modules[owner], name, tuple(value) if is_tuple else cpu_copy(value))
 
 # %% ../../nbs/train/state.ipynb #15dd5084
 def weights_of(setup: Setup) -> State:
@@ -118,9 +115,8 @@ def _load_optimizer(optimizer: Optimizer, state: State, keep_settings: bool) -> 
     groups = saved["param_groups"]
     groups += [group for group in own[len(groups) :] if "of_loss" in group]  # new since version 1
     kind = type(optimizer).__name__
-    if state.get("optimizer kind", kind) != kind or [g["params"] for g in groups] != [
-        g["params"] for g in own
-    ]:
+    has_same_groups = [g["params"] for g in groups] == [g["params"] for g in own]
+    if state.get("optimizer kind", kind) != kind or not has_same_groups:
         optimizer.state.clear()  # another optimiser has nothing to learn from it
         return
     if keep_settings:
@@ -208,6 +204,10 @@ def by_name(callbacks: Iterable[Callback]) -> dict[str, Callback]:
     return {f"{kind}{i or ''}": own for kind in kinds for i, own in enumerate(kinds[kind])}
 
 
+def _attributes_in(settings: Collection[str], kind: str) -> set[str]:
+    return {name.split(".")[2] for name in settings if name.startswith(f"callbacks.{kind}.")}
+
+
 def _stateful(hooks: Hooks, fit: FitStart | None) -> dict[str, tuple[Callback, Any]]:
     """Each callback that has a state, with what holds that state."""
     keeping = [callback for callback in hooks.users if hasattr(callback, "state_dict")]
@@ -215,16 +215,11 @@ def _stateful(hooks: Hooks, fit: FitStart | None) -> dict[str, tuple[Callback, A
         f"callback {i} {type(own).__name__}": (own, own) for i, own in enumerate(keeping)
     }
     device = next((weight.device for weight in hooks.learn.model.parameters()), "cpu")
+    settings, varying = (fit.settings, fit.varying) if fit else ({}, {})
     for kind, callback in by_name(filter(shapes_training, hooks.users)).items():
         if not hasattr(callback, "state_dict"):
-            given, varying = (
-                {key.split(".")[2] for key in keys if key.startswith(f"callbacks.{kind}.")}
-                for keys in ((fit.settings, fit.varying) if fit else ((), ()))
-            )
-            holders[f"callback {kind}"] = (
-                callback,
-                AttributeState(callback, given - varying, device),
-            )
+            given = _attributes_in(settings, kind) - _attributes_in(varying, kind)
+            holders[f"callback {kind}"] = callback, AttributeState(callback, given, device)
     return holders
 
 
