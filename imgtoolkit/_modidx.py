@@ -4817,6 +4817,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'imgtoolkit/train/state.py'),
                                         'imgtoolkit.train.state.load_callbacks_between_fits': ( 'train/state.html#load_callbacks_between_fits',
                                                                                                 'imgtoolkit/train/state.py'),
+                                        'imgtoolkit.train.state.load_loss': ('train/state.html#load_loss', 'imgtoolkit/train/state.py'),
                                         'imgtoolkit.train.state.load_parts': ('train/state.html#load_parts', 'imgtoolkit/train/state.py'),
                                         'imgtoolkit.train.state.load_weights_of': ( 'train/state.html#load_weights_of',
                                                                                     'imgtoolkit/train/state.py'),

@@ -429,3 +429,19 @@ def test_the_probe_notices_what_only_code_knows(tmp_path, knob, blamed):
     with pytest.raises(ValueError, match=f"- {blamed}: ") as refusal:
         fit()
     assert len(refusal.value.lines) == 1
+
+
+def test_a_branch_from_before_a_collapse_has_nothing_of_what_came_later():
+    torch.manual_seed(0)
+    batches = [(x := torch.randn(16, 4), (x[:, 0] > x[:, 1] ** 2).long()) for _ in range(10)]
+    model = torch.nn.Linear(4, 2)
+    learn = itk.Learner(model, (batches, batches), optimizer="sgd", progress=False)
+    with pytest.warns(UserWarning, match="has collapsed"):
+        learn.fit(5, lambda progress: 0.05 if progress < 0.63 else 300)
+    learn.calibrate()
+    learn.rewind(3)
+    other = learn.branch()
+    code = other.code
+    with pytest.warns(UserWarning, match="has collapsed"):
+        other.resume()
+    assert code == learn.code and "calibrate" not in code

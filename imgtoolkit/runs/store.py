@@ -478,6 +478,7 @@ class RunStore:
             del tree.fits[max(stretch.fit for stretch in tree.stretches) + 1 :]
             last.plans = [plan for plan in last.plans if plan.start <= end.place]
             last.position, last.scores, last.diverged = fit.position, fit.scores, None
+            last.collapse, last.calibrated = fit.collapse, fit.calibrated
             tree.head, tree.redo = end, []
             chunks = [chunk for chunk in self.record.chunks if chunk.get("fit", 0) <= end.stretch]
             twin.record = RunRecord(twin.record.path, tree, None, chunks.copy)

@@ -27,7 +27,7 @@ from ..engine.step import first_output
 from ..runs.checkpoint import State
 from ..runs.tree import Values
 from .setup import Setup
-from .state import load_weights_of, set_values
+from .state import load_loss, load_weights_of, set_values
 
 # %% ../../nbs/train/probe.ipynb #60f1f5db
 Probe = dict[str, list[float]]
@@ -70,6 +70,7 @@ def _as_at_the_start(setup: Setup, weights: State | None, values: Values) -> Ite
         with preserve_model(both), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             if weights:
                 load_weights_of(setup, weights, "The run's checkpoint")
+                load_loss(setup, weights)  # training may have moved its buffers too
             set_values(setup, {k: x for k, x in values.items() if k.startswith(("model", "loss"))})
             for weight in both.parameters():
                 if weight.ndim and not weight.any():
