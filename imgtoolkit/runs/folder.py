@@ -33,6 +33,7 @@ from imgtoolkit.core.files import (
     remove_partial_files,
     spreadsheet_text,
 )
+from ..core.params import union
 from imgtoolkit.runs.checkpoint import (
     RUN_VERSION,
     State,
@@ -288,9 +289,7 @@ class RunFolder:
     def write_tables(self, history: History, *, anew: bool = False) -> None:
         """Repeat the history as CSV, for people and their own tools."""
         rows, logged = history.epoch_rows, {k: v for k, v in history.logged.items() if v}
-        names = dict.fromkeys(
-            name for row in rows or [{"epoch": 0, "train_loss": 0}] for name in row
-        )
+        names = union(*rows) or ["epoch", "train_loss"]
         columns = [*(name for name in names if name != "seconds"), "seconds"]
         cells = ([row.get(name, "") for name in columns] for row in rows)
         with self._unless_held_open("history.csv") as patience:
@@ -340,10 +339,9 @@ class RunFolder:
         chunks = run.chunks or (carried.chunks if carried else [])
         run = RunRecord(self.path, run.tree, run.head, chunks.copy)
         self._find_states(run)
-        for name in self._files if config.get("version") == 2 else ():
-            if stop := re.fullmatch(r"fit-(\d+)-at-(\d+)-(\d+)", name):
-                for stretch in run.tree.stretches[int(stop[1]) :][:1]:
-                    stretch.stops.append((int(stop[2]), int(stop[3])))
+        if config.get("version") == 2:  # which did not list its stops
+            for point in run.tree.points_named(self._files).values():
+                run.tree.stretches[point.stretch].stops.append(point.place)
         if (state := self.get(run.tree.state_name(run.tree.head or Point(0)), run)) is None:
             if latest != [self.file("previous")] or carried is None:
                 raise FileExistsError(
