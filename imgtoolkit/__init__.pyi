@@ -20,7 +20,7 @@ from .data.adapters.dali_graphs import imagenet_train_graph as imagenet_train_gr
 from .data.adapters.dali_graphs import imagenet_valid_graph as imagenet_valid_graph
 from .data.builtin import imagenette as imagenette
 from .data.builtin import sample_data as sample_data
-from .data.doubts import DataWarning as DataWarning
+from .data.remarks import DataWarning as DataWarning
 from .data.image_data import ImageData as ImageData
 from .data.images.reading import BadImageError as BadImageError
 from .data.images.reading import read_image as read_image

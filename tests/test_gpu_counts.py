@@ -14,7 +14,7 @@ from torch import nn
 
 import imgtoolkit as itk
 from imgtoolkit.engine import evaluation
-from imgtoolkit.engine.engine import Engine, Task
+from imgtoolkit.engine.engine import Engine, Workload
 from imgtoolkit.optim.muon import orthogonalise_together, orthogonalised
 from imgtoolkit.optim.optimizers import make_optimizer
 
@@ -120,7 +120,7 @@ def test_cudnn_tunes_fixed_sizes_during_a_fit(sides, deterministic, expected, mo
             Engine(model, torch.device("cuda"), "fp32"),
             torch.optim.SGD(model.parameters()),
         )
-        task = Task(nn.CrossEntropyLoss(), lambda: batches[0])
+        task = Workload(nn.CrossEntropyLoss(), lambda: batches[0])
         with pytest.raises(KeyboardInterrupt), engine.training(task):
             tuning.clear()
             for batch in batches:
@@ -134,7 +134,7 @@ def test_apples_gpu_never_gets_channels_last(kind, monkeypatch):
     engine = Engine(tiny_cnn(), torch.device("cpu"), "fp32")
     monkeypatch.setattr(engine, "_device", torch.device(kind))
     monkeypatch.setattr(engine, "_rehearse", lambda *_: False)
-    with engine.training(Task(nn.CrossEntropyLoss(), list)):
+    with engine.training(Workload(nn.CrossEntropyLoss(), list)):
         assert engine.model[0].weight.is_contiguous() == (kind == "mps") != engine.channels_last
 
 

@@ -25,12 +25,12 @@ from .label_noise import chance_of_a_wrong_label
 from .probe import FOLDS, deal_folds, fit_probe
 from ..core.files import StrPath
 from ..data.corrections import Corrections, Decision
-from ..data.doubts import some, warn
 from ..data.image_data import ImageData
 from ..data.images.checks import CheckedImages
 from ..data.images.copies import SAME, find_copies, is_enlarged
 from ..data.images.resizing import Pixels
 from ..data.loading.loader import ImageLoader
+from ..data.remarks import some, warn
 from ..data.sources.listing import Labels
 from ..data.sources.spreadsheets import cell_text
 from ..data.sources.walking import absolute

@@ -21,9 +21,9 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..core.files import StrPath
-from .doubts import warn
 from .images.colors import Colors, is_deep_grey, to_srgb
 from .images.reading import BadImageError, inspect_image
+from .remarks import warn
 from .sources.walking import find_images
 
 _Bytes = bytes | bytearray | memoryview

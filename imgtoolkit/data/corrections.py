@@ -21,7 +21,7 @@ from filelock import SoftFileLock, Timeout
 
 from ..core.files import StrPath, spreadsheet_text
 from ..core.state import state_digest
-from .doubts import Remarks, some
+from .remarks import Remarks, some
 from .sources.corrections_file import FILE_NAME, Entry, Sheet, read_sheet
 from .sources.listing import Labels, Listing, tidy_name
 from .sources.walking import absolute

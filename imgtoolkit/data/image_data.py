@@ -20,7 +20,6 @@ from ..core.arguments import check_choice, check_number
 from ..core.distributed import resolve_device, world
 from ..core.files import StrPath
 from .corrections import Corrections, as_corrected, changes_digest, corrected
-from .doubts import Remarks, warn
 from imgtoolkit.data.images.checks import (
     out_of_range,
     settle_value_range,
@@ -33,8 +32,7 @@ from .loading.options import PipelineOptions
 from .loading.rendering import choose_backend, to_pixels
 from .loading.samplers import as_height_width
 from .masks import without_masks
-from .origin import read_origin, write_origin
-from imgtoolkit.data.parts import (
+from imgtoolkit.data.opening import (
     Part,
     check_listing,
     class_names_in,
@@ -43,6 +41,8 @@ from imgtoolkit.data.parts import (
     respelled,
     scorable,
 )
+from .origin import read_origin, write_origin
+from .remarks import Remarks, warn
 from imgtoolkit.data.report import (
     Leaks,
     count_classes,

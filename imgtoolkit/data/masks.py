@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .doubts import some
 from .images.checks import CheckedImages
 from .images.colors import Colors
 from .images.reading import BadImageError, read_squashed
+from .remarks import some
 from .sources.listing import Listing
 from .sources.spreadsheets import column_key
 

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .doubts import Remarks, some
 from .images.checks import CheckedImages, memory_file
 from .images.copies import OR_TURNED, SAME
 from .images.resizing import Array
 from .loading.options import PipelineOptions
 from .loading.samplers import as_height_width
-from .parts import Part, copies_among
+from .opening import Part, copies_among
+from .remarks import Remarks, some
 from .settings import DataSettings
 from .sources.listing import Listing
 from .splitting.groups import find_groups

@@ -25,14 +25,14 @@ from ..core.distributed import resolve_device
 from ..core.files import StrPath, atomic_write
 from ..data.any_images import Images, as_files
 from ..data.corrections import as_corrected
-from ..data.doubts import warn
 from ..data.image_data import ImageData
 from ..data.images.checks import values_seen
 from ..data.images.resizing import QUICK_FILTERS
 from ..data.loading.loader import ImageLoader, Targets
 from ..data.loading.preprocessing import describe_preprocessing, loader_from_description
 from ..data.masks import without_masks
-from ..data.parts import respelled
+from ..data.opening import respelled
+from ..data.remarks import warn
 from ..data.sources.folders import list_source
 from imgtoolkit.deploy.card import (
     CLASSIFIER_VERSION,

@@ -22,9 +22,9 @@ from torch import Tensor, nn
 from ..core.describe import describe_layers, first_changed_layer
 from ..core.files import StrPath
 from ..core.state import check_shapes, load_weights, preserve_model
-from ..data.doubts import warn
 from ..data.image_data import ImageData
 from ..data.loading.preprocessing import described_options
+from ..data.remarks import warn
 from imgtoolkit.deploy.card import (
     CARD_KEY,
     Card,

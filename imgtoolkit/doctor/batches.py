@@ -18,11 +18,11 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..data.doubts import DataWarning
 from ..data.image_data import ImageData
 from ..data.loading.loader import Batch, ImageLoader
 from ..data.loading.options import imagenet_stats
 from ..data.loading.samplers import MultiScale
+from ..data.remarks import DataWarning
 from .report import Result
 
 # %% ../../nbs/doctor/batches.ipynb #72ebb5a0

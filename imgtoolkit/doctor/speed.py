@@ -19,11 +19,11 @@ import pandas as pd
 import torch
 
 from ..data.adapters.combine import synthetic_loader
-from ..data.doubts import DataWarning
 from ..data.image_data import ImageData
 from ..data.loading.loader import ImageLoader
 from ..data.loading.options import PipelineOptions
 from ..data.loading.rendering import dali_is_installed
+from ..data.remarks import DataWarning
 from ..data.sources.walking import find_images
 from .batches import write_photos
 from .report import Result

@@ -14,10 +14,10 @@ import numpy as np
 from torch import nn
 
 from ..core.files import StrPath
-from ..data.doubts import some, warn
 from ..data.image_data import ImageData
 from ..data.loading.options import imagenet_stats
 from ..data.loading.samplers import Size, as_height_width
+from ..data.remarks import some, warn
 from ..deploy.weights_file import read_export
 from ..engine.leaks import note_trained
 from ..models.heads import find_heads, replace_head

@@ -18,8 +18,8 @@ from ..core.arguments import check_choice, check_number
 from ..core.distributed import world
 from ..core.files import StrPath
 from ..core.rng import preserve_rng, seed_everything
-from ..data.doubts import warn
 from ..data.image_data import ImageData
+from ..data.remarks import warn
 from ..data.sources.folders import usual_side
 from ..engine.leaks import WITHOUT_LEAKS
 from .backbones import DEFAULT_MODEL, Backbone, freeze_body, median_side

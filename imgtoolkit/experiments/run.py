@@ -21,9 +21,9 @@ from ..core.distributed import resolve_device, world
 from ..core.files import StrPath
 from ..core.params import freeze_prefixes
 from ..data.corrections import Decision, corrected
-from ..data.doubts import warn
 from ..data.image_data import ImageData
 from ..data.origin import read_origin
+from ..data.remarks import warn
 from ..data.settings import DataOptions
 from ..engine.losses import Loss
 from ..engine.metrics import MetricChoice

@@ -37,13 +37,13 @@ def worth_keeping(tree: Tree, sizes: dict[str, int], keep_fits: int | None) -> s
     most, kept = keep_fits or MOST_KEPT, set[str]()
 
     def names_at(point: Point) -> set[str]:
-        own = {tree.state_name(point), *(name for name, _ in tree.bests(point).values())}
-        return (own & sizes.keys()) - kept
+        needed = {tree.state_name(point), *(name for name, _ in tree.bests(point).values())}
+        return (needed & sizes.keys()) - kept
 
     def size(names: set[str]) -> int:
         return sum(sizes[name] for name in names)
 
-    by_fit = group_by_key((own.fit, n) for n, own in reversed([*enumerate(tree.stretches)]))
+    by_fit = group_by_key((x.fit, n) for n, x in reversed([*enumerate(tree.stretches)]))
     latest = list(by_fit)[:most]
     # All that follows the first weights can be trained again, and they cannot.
     if path := list(tree.path(tree.head)):

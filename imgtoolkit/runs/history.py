@@ -91,7 +91,7 @@ class History:
         for values in self.logged.values():
             for step in range(steps, len(self.step_rows)):
                 values.pop(step, None)
-        self.readings = {step: own for step, own in self.readings.items() if step < steps}
+        self.readings = {step: row for step, row in self.readings.items() if step < steps}
         del self.epoch_rows[epochs:], self.step_rows[steps:]
         lost = {"train_loss": math.nan, "seconds": math.nan}
         self.epoch_rows += [{"epoch": i + 1} | lost for i in range(len(self.epoch_rows), epochs)]
@@ -104,7 +104,7 @@ class History:
         self.step_rows += map(tuple, chunk["steps"])
         for name, values in chunk["logged"].items():
             self.logged.setdefault(name, {}).update(values)
-        self.readings |= {i: LayerReading.from_plain(own) for i, own in chunk.get("layers", ())}
+        self.readings |= {i: LayerReading.from_plain(row) for i, row in chunk.get("layers", ())}
 
     def plot(self, *, last_epoch: float | None = None) -> "Figure":
         """Loss, learning rate, metrics and logged values."""

@@ -81,18 +81,18 @@ def tree_of_v2(saved: State) -> Tree:
             for plan in fit["plans"]
         ]
         parent = None if fit["parent"] is None else _attachment(tree, fit["parent"], start)
-        own = Stretch(number, parent, plans, Position(**fit["position"]), saved=fit["saved"])
-        own.scores, own.moved = fit["scores"], setup.get("moved", {})
-        own.calibrated = setup.get("calibrated", False)
-        own.notes = [f"resumed with a change of {setup['forced']}"] if "forced" in setup else []
+        stretch = Stretch(number, parent, plans, Position(**fit["position"]), saved=fit["saved"])
+        stretch.scores, stretch.moved = fit["scores"], setup.get("moved", {})
+        stretch.calibrated = setup.get("calibrated", False)
+        stretch.notes = [f"resumed with a change of {setup['forced']}"] if "forced" in setup else []
         if fit["status"] == "diverged":
-            own.diverged = concern
+            stretch.diverged = concern
         elif concern:
-            own.collapse = Collapse(
-                start.first_step + own.position.step, concern, start.first_epoch
+            stretch.collapse = Collapse(
+                start.first_step + stretch.position.step, concern, start.first_epoch
             )
         tree.fits.append(start)
-        tree.stretches.append(own)
+        tree.stretches.append(stretch)
         tree.temperatures |= setup.get("temperatures", {})
     head = saved["head"]
     undone = [n for n, fit in enumerate(saved["fits"]) if fit["parent"] == head]
@@ -126,7 +126,7 @@ def name_of_best(run: RunRecord, kind: str, row: dict[str, float]) -> str:
         names = [name for name in scores_of(row) if name != "train_loss"] or ["train_loss"]
         best = Best(kind, epoch, column := names[kind == "best_metric"], row[column])
         stretch = tree.stretches[number]
-        stretch.bests = sorted({*stretch.bests, best}, key=lambda own: own.epoch)
+        stretch.bests = sorted({*stretch.bests, best}, key=lambda b: b.epoch)
         return f"fit-{number}-{kind}-{epoch}"
     return ""
 
@@ -224,7 +224,7 @@ def record_in_v1_folder(folder: Path, config: dict[str, Any]) -> RunRecord:
 def upgraded_state(state: State) -> State:
     """A checkpoint of any version as today's, without the record that it carries."""
     if state["version"] == 1 and "ranks" in state:
-        state["ranks"] = [{"loader": own["feed"], "rng": own["rng"]} for own in state["ranks"]]
+        state["ranks"] = [{"loader": rank["feed"], "rng": rank["rng"]} for rank in state["ranks"]]
     return {k: x for k, x in state.items() if k not in ("record", "fits", "epochs", "steps")}
 
 # %% ../../nbs/runs/migration.ipynb #33fa98d3
@@ -239,7 +239,7 @@ _SCHEDULER_SETTINGS = (
 def split_in_v1(data: ImageData) -> pd.DataFrame:
     """The split that a run of version 1 had of this data: it kept none, and knew no groups."""
     table = data.manifest
-    labels = [tuple(own) if data.multi_label else (own,) for own in table["label"]]
+    labels = [tuple(label) if data.multi_label else (label,) for label in table["label"]]
     listing = Listing(Path(), [*table["path"]], labels, [None] * len(table))
     sides = pd.Series(draw_split(listing, data.settings.fraction, data.options.seed))
     return table.assign(split=sides, last_split=sides)
@@ -252,7 +252,9 @@ def listing_in_record(origin: Mapping[str, Any], split: pd.DataFrame) -> Listing
     if not (rows and (top := origin["arguments"].get("root"))):
         return Listing(Path())
     # Wrapper folders may lie between the folder that was named and the root.
-    root = next((own for own in Path(top).glob("**") if (own / rows[0][0]).is_file()), Path(top))
+    root = next(
+        (inner for inner in Path(top).glob("**") if (inner / rows[0][0]).is_file()), Path(top)
+    )
     is_multi = all(re.fullmatch(r"\[(['\"].*['\"])?\]", label, re.S) for _, label, _ in rows)
     listing = Listing(root, multi_label=is_multi)
     for name, label, side in rows:
@@ -293,22 +295,22 @@ def differences_from_v1(
 ) -> dict[str, str]:
     """How today's settings `now`, and the things that they describe, differ from `saved`."""
     groups = [group for group in optimizer.param_groups if "of_loss" not in group]
-    own = _flat(_data_in_v1(data)) if isinstance(data, ImageData) else {}
-    own |= {
+    today = _flat(_data_in_v1(data)) if isinstance(data, ImageData) else {}
+    today |= {
         "loss": _loss_in_v1(loss),
         "weight_decay": [g.get("decoupled_decay", g.get("weight_decay")) for g in groups],
         "schedule": re.sub(r", every \w+$", "", saved["schedule"]),
     }
-    saved = {"cutmix": 0, "ema": None} | saved | {"schedule": own["schedule"]}
+    saved = {"cutmix": 0, "ema": None} | saved | {"schedule": today["schedule"]}
     if saved["classes"] is None:  # names behind a pair of loaders were not looked for
         del saved["classes"]
     if isinstance(source := rates.source, Schedule):
         given = [source(i / 50) for i in range(51)]
         if parse_schedule(repr(source)):  # the text of a lambda depends on where it was written
-            own["schedule"] = repr(source)
+            today["schedule"] = repr(source)
         elif not np.allclose(saved.get("rates", -1), given, rtol=1e-9, atol=0):
-            own["schedule"] = "a function that gives other rates"
+            today["schedule"] = "a function that gives other rates"
     elif source is not None:
         names = [name for name in _SCHEDULER_SETTINGS.split() if hasattr(source, name)]
-        own["schedule"] = f"{type(source).__name__} { {n: getattr(source, n) for n in names} }"
-    return differences(saved, now | own)
+        today["schedule"] = f"{type(source).__name__} { {n: getattr(source, n) for n in names} }"
+    return differences(saved, now | today)

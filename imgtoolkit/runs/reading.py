@@ -27,10 +27,10 @@ from .tree import Tree
 # %% ../../nbs/runs/reading.ipynb #45ea6046
 def this_process(folder: Path) -> dict[str, Any]:
     """What tells the process that writes to `folder` from any other, also from a later one."""
-    own = psutil.Process()
-    age = own.create_time() - psutil.boot_time()  # unlike the time itself, never adjusted
+    process = psutil.Process()
+    age = process.create_time() - psutil.boot_time()  # unlike the time itself, never adjusted
     inode = folder.stat().st_ino if folder.is_dir() else None
-    return {"host": socket.gethostname(), "id": own.pid, "age": age, "folder": inode}
+    return {"host": socket.gethostname(), "id": process.pid, "age": age, "folder": inode}
 
 
 def _is_training(folder: Path, config: dict[str, Any], save_seconds: float) -> bool:

@@ -66,8 +66,8 @@ class RunRecord:
 
     def _rows_along(self, point: Point | None) -> History:
         history, numbers = History(), {end.stretch for end in self.tree.path(point)}
-        own = (chunk for chunk in self.chunks if "from" in chunk and chunk["fit"] in numbers)
-        for chunk in sorted(own, key=lambda chunk: chunk["fit"]):
+        on_path = (chunk for chunk in self.chunks if "from" in chunk and chunk["fit"] in numbers)
+        for chunk in sorted(on_path, key=lambda chunk: chunk["fit"]):
             history.splice(chunk)
         return history
 
@@ -216,8 +216,8 @@ class RunRecord:
             "epochs": " + ".join(str(fit.epochs) for fit in fits),
             "schedule": ", then ".join(plan.summary for fit in fits for plan in fit.plans),
         }
-        own = {name: value for name, value in fits[-1].settings.items() if name != "layers"}
-        return own | plans
+        of_last = {name: value for name, value in fits[-1].settings.items() if name != "layers"}
+        return of_last | plans
 
     @property
     def code(self) -> str:

@@ -39,7 +39,7 @@ Columns = dict[str, tuple[str, int]]  # for each kind of best weights: a column,
 
 def _has_fit(tree: Tree, fit: FitRecord) -> bool:
     """Whether `tree` has a fit of that number which began at the same time and weights."""
-    began = [(own.started, own.settings.get("initial weights")) for own in tree.fits]
+    began = [(start.started, start.settings.get("initial weights")) for start in tree.fits]
     return (fit.started, fit.settings.get("initial weights")) in began[fit.number :][:1]
 
 
@@ -298,11 +298,11 @@ class RunStore:
         old, at = self.tree.stretches[fit.end.stretch], replace(fit.position)
         if rates:
             at.epochs, at.finished = rates.plan.epochs, False
-        own = Stretch(fit.number, fit.end, [rates.plan] if rates else [], at, old.machine)
-        own.scores, own.moved = fit.scores, (self.state or {}).get("moved", fit.moved)
+        forked = Stretch(fit.number, fit.end, [rates.plan] if rates else [], at, old.machine)
+        forked.scores, forked.moved = fit.scores, (self.state or {}).get("moved", fit.moved)
         if old.collapse and old.collapse.step <= fit.first_step + at.step:
-            own.collapse = old.collapse
-        self._grow(own, rates)
+            forked.collapse = old.collapse
+        self._grow(forked, rates)
 
     def train_on(self, at: Position, machine: dict[str, str], notes: list[str]) -> Collapse | None:
         """Note that the present fit is running, at `at`. `notes` say why that is not exact.
@@ -413,8 +413,8 @@ class RunStore:
     def trained_aside(self) -> frozenset[str]:
         """The short digests of images that the head's path trained on, and `split` has not."""
         roots = [end.stretch for end in self.tree.path(self.record.head)][-1:]
-        own = (chunk for chunk in self.record.chunks if chunk.get("fit") in roots)
-        return frozenset(digest for chunk in own for digest in chunk.get("trained", ()))
+        of_roots = (chunk for chunk in self.record.chunks if chunk.get("fit") in roots)
+        return frozenset(digest for chunk in of_roots for digest in chunk.get("trained", ()))
 
     def set_note(self, note: str) -> None:
         """Change the run's note."""
@@ -431,7 +431,7 @@ class RunStore:
 
     def _tell_readers(self) -> None:
         """Write the record and leave its head, unless a running fit is about to."""
-        if self.tree.fits and not self.record.running and self.on_disk(lambda own: own.is_ours):
+        if self.tree.fits and not self.record.running and self.on_disk(lambda held: held.is_ours):
             with self.claimed():
                 self.tree.serial += 1
                 self.on_disk(lambda folder: folder.write_config(self._as_saved))
@@ -495,7 +495,7 @@ class RunStore:
                 twin.tree.parent = self._place_in_words(fit)
                 # Until the last write, the folder says that it holds no fit.
                 twin.on_disk(lambda folder: folder.write_config(RunRecord()))
-                ends = [own.end for own in self.record.fits[-2:]]
+                ends = [earlier.end for earlier in self.record.fits[-2:]]
                 names = [self.record.fits[0].start.state, fit.start.state]
                 names += map(self.tree.state_name, ends[:-1])
                 for point in ends if twin.folder else ():

@@ -86,7 +86,7 @@ class FitStart:
 
     def forget_probe(self, names: Collection[str]) -> None:
         """Stop comparing these parts of the probe."""
-        self.probe = {name: own for name, own in self.probe.items() if name not in names}
+        self.probe = {name: value for name, value in self.probe.items() if name not in names}
 
     def restate(self, settings: Description, parts: Parts) -> None:
         """Take the settings that a resume was forced to go on with."""
@@ -151,8 +151,10 @@ class Tree:
     serial: int = 0  # of two saved copies, the later has the higher one
 
     def __post_init__(self) -> None:
-        for number, own in enumerate(self.stretches):
-            if own.fit >= len(self.fits) or (own.parent and own.parent.stretch >= number):
+        for number, stretch in enumerate(self.stretches):
+            if stretch.fit >= len(self.fits) or (
+                stretch.parent and stretch.parent.stretch >= number
+            ):
                 raise ValueError("The record is not a tree.")
 
     def tip(self, stretch: int) -> Point:
@@ -174,9 +176,9 @@ class Tree:
 
     def continues(self, stretch: int) -> Point | None:
         """Where a stretch begins, if that is within its own fit."""
-        own = self.stretches[stretch]
-        is_within = own.parent and self.stretches[own.parent.stretch].fit == own.fit
-        return own.parent if is_within else None
+        current = self.stretches[stretch]
+        is_within = current.parent and self.stretches[current.parent.stretch].fit == current.fit
+        return current.parent if is_within else None
 
     def base(self, point: Point | None) -> Point | None:
         """Where training had got to at `point`. A fit that follows is added there."""
@@ -197,9 +199,9 @@ class Tree:
 
     def leads_to(self, point: Point | None, end: Point | None) -> bool:
         """Whether `point` lies on the path to `end`."""
-        own = self.base(point)
-        return not own or any(
-            p.stretch == own.stretch and p.place >= own.place for p in self.path(end)
+        base = self.base(point)
+        return not base or any(
+            p.stretch == base.stretch and p.place >= base.place for p in self.path(end)
         )
 
     def children(self, stretch: int) -> list[tuple[int, Point]]:
@@ -218,7 +220,7 @@ class Tree:
     def points_named(self, names: Collection[str]) -> dict[str, Point]:
         """The points of those `names` that are states on stretches, in the order of training."""
         found = filter(None, (re.fullmatch(r"fit-(\d+)-at-(\d+)-(\d+)", name) for name in names))
-        places = sorted((int(own[1]), int(own[2]), int(own[3]), own[0]) for own in found)
+        places = sorted((int(match[1]), int(match[2]), int(match[3]), match[0]) for match in found)
         return {name: Point(n, e, b) for n, e, b, name in places if n < len(self.stretches)}
 
     def bests(self, point: Point | None, epochs: int | None = None) -> dict[str, tuple[str, Best]]:
@@ -316,7 +318,9 @@ class FitRecord:
             f"{name} {now[name]} for {x}" for name, x in self.machine.items() if now[name] != x
         ]
         changes = [", ".join(moved), f"a change of {[*forced]}" if forced else ""]
-        return [f"resumed at epoch {self.reached:.4g} with {own}" for own in changes if own]
+        return [
+            f"resumed at epoch {self.reached:.4g} with {change}" for change in changes if change
+        ]
 
     def __repr__(self) -> str:
         at = f"{self.position.epoch} of {self.epochs} epochs"

@@ -336,8 +336,8 @@ class Loop:
     def _asked_rates(self) -> Rates | None:
         asked, at = self.jobs.replans[:], self.at
         del self.jobs.replans[: len(asked)]
-        own = [plan_schedule(schedule, epochs, at)[:2] for epochs, schedule in asked[-1:]]
-        plan, table = next(rates for part in gather(own) for rates in part)
+        planned = [plan_schedule(schedule, epochs, at)[:2] for epochs, schedule in asked[-1:]]
+        plan, table = next(rates for part in gather(planned) for rates in part)
         if plan.epochs > at.epoch:
             return Rates(plan, table, None if table is not None else parse_schedule(plan.code))
         # It was asked while the last of those epochs was being validated.
@@ -387,12 +387,12 @@ class Loop:
         if parent and (end := store.state_at(parent)):
             same_weights, is_same = on_first_rank(lambda: same_parts(before, end))
             start.weights_changed = not same_weights
-            before |= {name: own for name, own in end.items() if name.startswith("callback ")}
+            before |= {name: part for name, part in end.items() if name.startswith("callback ")}
         self._task = start.first_epoch if start.weights_changed else self._task
         if self._task < start.first_epoch and (last := store.record.fit):
             self._collapse = last.collapse  # it lasts until a fit recovers
-        own = None if is_same else take_callbacks(self.hooks, None) | before
-        store.begin(start, own, self.driver.rates, self.at, describe_machine(self.setup))
+        start_state = None if is_same else take_callbacks(self.hooks, None) | before
+        store.begin(start, start_state, self.driver.rates, self.at, describe_machine(self.setup))
         store.note_collapse(self._collapse)
         store.save(state, self.at, self.setup.options.keep_fits)
 

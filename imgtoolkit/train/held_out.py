@@ -43,7 +43,9 @@ def _split(store: RunStore) -> pd.DataFrame | None:
 
 
 def _recorded(store: RunStore) -> pd.DataFrame | None:
-    split = _split(store) if store.tree.fits else store.on_disk(lambda own: read_split(own.path))
+    split = (
+        _split(store) if store.tree.fits else store.on_disk(lambda folder: read_split(folder.path))
+    )
     if split is None or store.record.fit:
         return split
     return split.assign(split=split["last_split"].where(split["last_split"] != "", split["split"]))
@@ -53,15 +55,17 @@ def with_unseen_validation(
     data: TrainingData, store: RunStore, inherited: frozenset[str]
 ) -> TrainingData:
     """`data`, for weights that know the run in `store` and the images `inherited` from others."""
-    own = data.image_data
-    is_ours = own and isinstance(own.train, ImageLoader) and isinstance(own.valid, ImageLoader)
-    if not (own and is_ours and data.valid is own.valid and len(own.valid.indices)):
+    images = data.image_data
+    is_ours = (
+        images and isinstance(images.train, ImageLoader) and isinstance(images.valid, ImageLoader)
+    )
+    if not (images and is_ours and data.valid is images.valid and len(images.valid.indices)):
         return data
     recorded = _recorded(store)
     if recorded is None and any(fit.version == 1 for fit in _fits(store)):
-        recorded = split_in_v1(own)
+        recorded = split_in_v1(images)
     known = with_trained(recorded, inherited)
-    if known is None or (kept := own.with_split(known)) is own:
+    if known is None or (kept := images.with_split(known)) is images:
         return data
     had = [fit.settings.get("images") for fit in _fits(store)] if known is recorded else []
     if had and data.images is not None and images_summary(data.images) in had:
@@ -88,10 +92,10 @@ def in_known_order(
     order = [n if n in classes else renamed.get(str(spreadsheet_text(n)), "") for n in known]
     if order == classes or sorted(order) != sorted(classes):
         return data if order == classes else None
-    if not (own := data.image_data) or data.valid is not own.valid:
+    if not (images := data.image_data) or data.valid is not images.valid:
         raise ValueError(f"The weights need the classes in the order {order}. Number them so.")
-    own = own._in_order(order)  # noqa: SLF001
-    return TrainingData(own, own.train, own.valid)
+    images = images._in_order(order)  # noqa: SLF001
+    return TrainingData(images, images.train, images.valid)
 
 # %% ../../nbs/train/held_out.ipynb #f2ddacdf
 def classes_beside(file: Path) -> Any:

@@ -58,9 +58,11 @@ class ValueLog:
 
     def flush(self, history: History) -> None:
         """Move the values into `history`. All processes must call it."""
-        own = [((i, name), (float(x), weight)) for i, name, x, weight in self.pending]
+        logged = [((i, name), (float(x), weight)) for i, name, x, weight in self.pending]
         self.pending = []
-        for (index, name), pairs in group_by_key(x for part in gather(own) for x in part).items():
+        for (index, name), pairs in group_by_key(
+            x for part in gather(logged) for x in part
+        ).items():
             total = sum(weight for _, weight in pairs)
             mean = sum(value * (weight / total) for value, weight in pairs)
             by_step = history.logged.setdefault(name, {})
@@ -74,8 +76,8 @@ def epoch_means(history: History, first_step: int) -> dict[str, float]:
     """The mean of each logged column from `first_step` on. fp16's overflows are left out."""
     steps, means = range(first_step, len(history.step_rows)), {}
     for name, values in history.logged.items():
-        if own := [values[step] for step in steps if step in values]:
-            means[name] = fmean([value for value in own if math.isfinite(value)] or [math.nan])
+        if logged := [values[step] for step in steps if step in values]:
+            means[name] = fmean([value for value in logged if math.isfinite(value)] or [math.nan])
     return means
 
 # %% ../../nbs/train/hooks.ipynb #116bd081

@@ -792,7 +792,7 @@ class Learner:
                 "learn.watch = True, and then fit."
             )
         first = len(self.history.step_rows) - at.step
-        of_fit = [own for step, own in readings.items() if step >= first]
+        of_fit = [row for step, row in readings.items() if step >= first]
         if name == "update" and at.finished and of_fit:
             return health_values(of_fit, name, "as the last fit's median")
         return health_values([readings[max(readings)]], name, f"at step {max(readings)}")

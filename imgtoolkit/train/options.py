@@ -90,8 +90,12 @@ class Options:
 
     def compared(self) -> dict[str, Any]:
         """The options that must be the same when a fit is resumed."""
-        return {own.name: getattr(self, own.name) for own in fields(self) if not own.metadata}
+        return {
+            option.name: getattr(self, option.name)
+            for option in fields(self)
+            if not option.metadata
+        }
 
 
-DEFAULTS = {own.name: own.default for own in fields(Options)}
-SHAPING = [own.name for own in fields(Options) if own.metadata != _FREE]  # the weights
+DEFAULTS = {option.name: option.default for option in fields(Options)}
+SHAPING = [option.name for option in fields(Options) if option.metadata != _FREE]  # the weights

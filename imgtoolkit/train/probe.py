@@ -64,8 +64,8 @@ def _noise(like: Tensor, rows: int) -> Tensor:
 @contextmanager
 def _as_at_the_start(setup: Setup, weights: State | None, values: Values) -> Iterator[None]:
     both = with_loss(setup.engine.model, setup.loss)
-    own = [vars(x) for x in (*both.modules(), setup.loss) if hasattr(x, "__dict__")]
-    before = [dict(attributes) for attributes in own]
+    dicts = [vars(x) for x in (*both.modules(), setup.loss) if hasattr(x, "__dict__")]
+    before = [dict(attributes) for attributes in dicts]
     try:
         with preserve_model(both), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             if weights:
@@ -77,7 +77,7 @@ def _as_at_the_start(setup: Setup, weights: State | None, values: Values) -> Ite
                     weight.copy_(0.1 * _noise(weight, len(weight)))
             yield
     finally:
-        for attributes, was in zip(own, before, strict=True):  # such as a count of calls
+        for attributes, was in zip(dicts, before, strict=True):  # such as a count of calls
             attributes.update(was)
 
 

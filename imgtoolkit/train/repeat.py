@@ -121,9 +121,11 @@ def _source(timeline: Timeline, point: Point, by_script: bool) -> tuple[Point | 
     store, tree = timeline.store, timeline.store.tree
     firsts = (end.stretch for end in tree.path(point) if not tree.continues(end.stretch))
     starts = [Point(stretch, before=True) for stretch in firsts]
-    sources = [own for own in store.kept() if tree.leads_to(own, point)]
-    sources += [own for own in starts if store.has(tree.state_name(own))]
-    source = max(sources, key=lambda own: (own.stretch, not own.before, own.place), default=None)
+    sources = [kept for kept in store.kept() if tree.leads_to(kept, point)]
+    sources += [kept for kept in starts if store.has(tree.state_name(kept))]
+    source = max(
+        sources, key=lambda kept: (kept.stretch, not kept.before, kept.place), default=None
+    )
     is_at_start = starts and store.base == tree.base(starts[0])
     is_within = source and tree.fit_of(source) is tree.fit_of(point)
     if by_script and is_at_start and not (is_within or timeline.missing):
@@ -148,7 +150,7 @@ def state_at(timeline: Timeline, point: Point, callbacks: Callbacks = None) -> S
             return found
         why += "; and training up to them again gives other losses, as it does on a GPU, or "
         why += "without the fit's own callbacks and data"
-    ends = (own for own in store.kept() if not own.batch and tree.leads_to(own, tree.head))
+    ends = (at for at in store.kept() if not at.batch and tree.leads_to(at, tree.head))
     kept = sorted({*map(tree.epoch_of, ends)})
     batches = f" and {point.batch} batches" if point.batch else ""
     raise ValueError(

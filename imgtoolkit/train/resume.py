@@ -108,28 +108,30 @@ def describe_optimizer(optimizer: Optimizer, base: list[list[float]]) -> Descrip
     return lines
 
 
-def _describe_callbacks(name: str, callbacks: Sequence[Callback], own: list[object]) -> Description:
+def _describe_callbacks(
+    name: str, callbacks: Sequence[Callback], known: list[object]
+) -> Description:
     lines: Description = {name: str([type(callback).__name__ for callback in callbacks])}
     for kind, callback in by_name(callbacks).items():
-        lines |= describe(f"{name}.{kind}", callback, own)
+        lines |= describe(f"{name}.{kind}", callback, known)
     return lines
 
 
 def describe_changeable(setup: Setup, base: list[list[float]]) -> Description:
     """The part of a fit's settings that code can change while it runs."""
     model, data, users = setup.engine.model, setup.data, setup.hooks.users
-    own = [setup.hooks.learn, setup.optimizer, data.data, data.train.loader, data.valid]
-    own += [*model.modules(), *model.parameters()]
+    known = [setup.hooks.learn, setup.optimizer, data.data, data.train.loader, data.valid]
+    known += [*model.modules(), *model.parameters()]
     lines = {
         **describe_own_layers(model),
         "trainable parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
         "frozen": str(setup.frozen),
-        **describe("loss", setup.loss, own),
+        **describe("loss", setup.loss, known),
         **describe_optimizer(setup.optimizer, base),
         **setup.options.compared(),
         "precision": setup.engine.precision,
-        **_describe_callbacks("callbacks", [c for c in users if shapes_training(c)], own),
-        **_describe_callbacks("listeners", [c for c in users if not shapes_training(c)], own),
+        **_describe_callbacks("callbacks", [c for c in users if shapes_training(c)], known),
+        **_describe_callbacks("listeners", [c for c in users if not shapes_training(c)], known),
     }
     return gather(lines)[0]
 
@@ -201,17 +203,17 @@ def describe_machine(setup: Setup) -> dict[str, str]:
     """Where and with which libraries the Learner computes."""
     device, capability = setup.engine.device, torch.backends.cpu.get_cpu_capability()
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    own = {"device": f"cpu ({capability})" if name == "cpu" else name}
-    own |= {"precision": setup.engine.precision, "processes": str(world().size)}
-    own |= {"threads": str(torch.get_num_threads())} if name == "cpu" else {}
-    return gather(own | _libraries())[0]
+    machine = {"device": f"cpu ({capability})" if name == "cpu" else name}
+    machine |= {"precision": setup.engine.precision, "processes": str(world().size)}
+    machine |= {"threads": str(torch.get_num_threads())} if name == "cpu" else {}
+    return gather(machine | _libraries())[0]
 
 # %% ../../nbs/train/resume.ipynb #969f5b64
 def changed_layer(fit: FitRecord, setup: Setup, store: RunStore) -> str | None:
     """The first that differs from `fit`'s, but for those whose settings training moves."""
     saved = store.tree.layers[fit.start.settings["layers"]]
     now = describe_layers(setup.engine.model)
-    moved = (name for own in store.record.fits_at(fit.end) for name in own.start.began)
+    moved = (name for earlier in store.record.fits_at(fit.end) for name in earlier.start.began)
     paths = {name.rpartition(":")[0].removeprefix("model.") for name in moved}
     excused = {path: saved[path] for path in paths & saved.keys() & now.keys()}
     return first_changed_layer(saved, now | excused)
@@ -221,7 +223,7 @@ def _first_given(fit: FitRecord, settings: Description, setup: Setup, tree: Tree
     """What a new loss and new callbacks must be made with, of the values that then decay."""
     shaping = by_name(filter(shapes_training, setup.hooks.users))
     owners: dict[str, Any] = {"loss": setup.loss}
-    owners |= {f"callbacks.{kind}": own for kind, own in shaping.items()}
+    owners |= {f"callbacks.{kind}": callback for kind, callback in shaping.items()}
     arguments = {
         f"{name}.{argument}"
         for name, owner in owners.items()
@@ -230,7 +232,7 @@ def _first_given(fit: FitRecord, settings: Description, setup: Setup, tree: Tree
     return {
         name: fit.start.settings[name]
         for name in arguments & fit.start.varying.keys() & fit.start.settings.keys()
-        if all(settings.get(name) != own.varying.get(name) for own in tree.fits)  # not the used one
+        if all(settings.get(name) != x.varying.get(name) for x in tree.fits)  # not the used one
     }
 
 
@@ -244,7 +246,7 @@ def changed_settings(
     is_chosen = fit.start.version > 2 and fit.start.parts.options["precision"] != "auto"
     left_out = ["layers", *["precision"] * (setup.options.precision == "auto" and not is_chosen)]
     if isinstance(data.train.loader, ImageLoader) and "data.batch_size" in saved:
-        was, now = (own["processes"] * own["data.batch_size"] for own in (saved, settings))
+        was, now = (side["processes"] * side["data.batch_size"] for side in (saved, settings))
         is_even = was == now and not data.train.loader.options.multi_scale
         left_out += ["processes", "data.batch_size"] * is_even
     saved = {name: value for name, value in saved.items() if name not in left_out}
@@ -305,13 +307,13 @@ def find_fit(
     store: RunStore, changes: Callable[[FitRecord], dict[str, str]], strict: bool
 ) -> FitRecord | None:
     """The saved fit from which a call has no `changes`; None if the call begins a new one."""
-    run, tree, own = store.record, store.tree, store.record.fit
+    run, tree, current = store.record, store.tree, store.record.fit
     saved = {fit.number: fit for fit in run.fits_at(tree.head)}
-    is_on_path = not own or own.number in saved
-    ahead = [fit for n, fit in saved.items() if is_on_path and (not own or n > own.number)]
-    is_open = own and not own.position.finished
-    if own and is_open and (not store.is_behind or follow(tree, own.end) != own.end):
-        ahead.insert(0, own)
+    is_on_path = not current or current.number in saved
+    ahead = [fit for n, fit in saved.items() if is_on_path and (not current or n > current.number)]
+    is_open = current and not current.position.finished
+    if current and is_open and (not store.is_behind or follow(tree, current.end) != current.end):
+        ahead.insert(0, current)
     undone = [
         run.fit_at(tree.tip(number))
         for number, stretch in enumerate(tree.stretches)

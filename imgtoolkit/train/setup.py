@@ -25,7 +25,7 @@ from ..core.distributed import gather
 from ..core.params import frozen_prefixes
 from ..core.rng import own_rng
 from ..data.image_data import ImageData
-from ..engine.engine import Engine, Task
+from ..engine.engine import Engine, Workload
 from ..engine.epochs import ResumableLoader
 from ..engine.evaluation import Predictor
 from ..engine.labels import class_names, count_labels, judge_multi_label
@@ -247,15 +247,15 @@ class Setup:
         """An independent one in the same state, for `learn`; and copies of `others`."""
         twin, engine, data = copy.copy(self), self.engine, self.data
         train = data.train.loader if data.image_data else data.train.fork()
-        own = (train, data.valid) if isinstance(data.data, tuple | list) else data.data
-        memo = {id(data.data): own, id(data.train.loader): train, id(data.valid): data.valid}
+        loaders = (train, data.valid) if isinstance(data.data, tuple | list) else data.data
+        memo = {id(data.data): loaders, id(data.train.loader): train, id(data.valid): data.valid}
         memo[id(self.hooks.learn)] = learn
         with forgiving_copies([*self.hooks.callbacks, *others, self.own_loss], memo):
             model, twin.own_loss, twin.optimizer_choice, optimizer = copy.deepcopy(
                 (engine.model, self.own_loss, self.optimizer_choice, self.optimizer), memo
             )
             callbacks, others = copy.deepcopy((self.hooks.callbacks, others), memo)
-        twin.data = TrainingData(own, train, data.valid)
+        twin.data = TrainingData(loaders, train, data.valid)
         twin.engine = Engine(model, engine.device, engine.precision, engine.compile)
         twin.engine.scaler.load_state_dict(engine.scaler.state_dict())
         twin.keep_optimizer(optimizer)
@@ -315,5 +315,5 @@ class Setup:
         """A block in which the model is ready for steps."""
         data, may_change = self.data, self.hooks.change_the_loss
         return self.engine.training(
-            Task(self.loss, data.train.peek, data.head_size, self.validates, may_change)
+            Workload(self.loss, data.train.peek, data.head_size, self.validates, may_change)
         )

@@ -51,10 +51,12 @@ def start_fit(
         jobs.deferred_interrupt(_INTERRUPTED),
         setup.hooks.using(call.callbacks),
     ):
-        at, own = Position(epochs, setup.count_batches()), store.record.fit
+        at, current = Position(epochs, setup.count_batches()), store.record.fit
         with setup.training():
             pass  # a model that cannot train is refused before anything is written
-        last = timeline.given_to(own).rates if own and not own.position.finished else None
+        last = (
+            timeline.given_to(current).rates if current and not current.position.finished else None
+        )
         with RateDriver(setup.optimizer) as driver:
             driver.leaves_rates = isinstance(choice, LRScheduler)
             if resume and last and last.source is choice:
@@ -144,8 +146,8 @@ def _find(
         # One that was undone at the run's end must not replace other weights with its own.
         is_later = not last or fit.number > last.number
         weighs = is_later or (strict and store.record.fit is None)
-        own = settings | ({"initial weights": timeline.weights_digest()} if weighs else {})
-        lines = changed_settings(fit, own, timeline.setup, store, rates)
+        compared = settings | ({"initial weights": timeline.weights_digest()} if weighs else {})
+        lines = changed_settings(fit, compared, timeline.setup, store, rates)
         heard = [line for name, line in lines.items() if name.startswith("listeners")]
         lines = lines if strict else without_listeners(lines)
         lines = lines | _changed_weights(timeline, fit) or _changed_code(timeline, fit)
@@ -214,23 +216,29 @@ def _take_up(
     forced: Collection[str] = (),
 ) -> None:
     """Go along `fit` as far as it is on record, and train what is left of it."""
-    store, tree, own = timeline.store, timeline.store.tree, timeline.store.record.fit
-    own = own if own and own.number == fit.number else None  # as far as the Learner has got in it
-    if own is None or store.is_behind:
-        end = follow(tree, own.end if own else Point(tree.before(fit.end).stretch), call.until)
+    store, tree, current = timeline.store, timeline.store.tree, timeline.store.record.fit
+    current = (
+        current if current and current.number == fit.number else None
+    )  # as far as the Learner has got in it
+    if current is None or store.is_behind:
+        end = follow(
+            tree, current.end if current else Point(tree.before(fit.end).stretch), call.until
+        )
         is_redo = all(fit.number > other.number for other in store.record.fits_at(tree.head))
-        replans = store.record.fit_at(tree.tip(end.stretch)).plans[len(own.plans) if own else 1 :]
+        replans = store.record.fit_at(tree.tip(end.stretch)).plans[
+            len(current.plans) if current else 1 :
+        ]
         _pass_to(timeline, end, rates)
         timeline.note_passed(fit, Given(rates, list(timeline.setup.hooks.of_fit)), replans)
         if is_redo and not timeline.missing:
             store.write()
-        own = store.record.fit_at(end)
-        if store.is_behind or own.position.finished or call.ends_by(own.position):
+        current = store.record.fit_at(end)
+        if store.is_behind or current.position.finished or call.ends_by(current.position):
             driver.base = group_rates(timeline.setup.optimizer)
-            if own.status == "diverged":
-                raise DivergenceError(own.concern)
+            if current.status == "diverged":
+                raise DivergenceError(current.concern)
             return
-    timeline.carry_on(driver, call, rates, state_at(timeline, own.end), forced)
+    timeline.carry_on(driver, call, rates, state_at(timeline, current.end), forced)
 
 
 def _pass_to(timeline: Timeline, end: Point, rates: Rates | None) -> None:

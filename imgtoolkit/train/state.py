@@ -44,8 +44,8 @@ def read_values(setup: Setup) -> Values:
         held = getattr(module, "__dict__", {})
         if held and not any(isinstance(value, Tensor) for value in held.values()):
             numbers = {name: x for name, x in held.items() if type(x) in (int, float)}
-            own = plain_attributes(module) | numbers
-            values |= {f"{path}:{name}": cpu_copy(value) for name, value in own.items()}
+            attributes = plain_attributes(module) | numbers
+            values |= {f"{path}:{name}": cpu_copy(value) for name, value in attributes.items()}
     return values | {"frozen:": setup.frozen}
 
 
@@ -102,7 +102,7 @@ def same_parts(first: State, second: State) -> tuple[bool, bool]:
     """Whether two states have the same weights, and whether they are the same altogether."""
 
     def rest(state: State) -> object:
-        loaders = [own["loader"] for own in state["ranks"]]
+        loaders = [rank["loader"] for rank in state["ranks"]]
         names = ("loss", "average", "scaler", "base rates")
         return [state["optimizer"]["state"], loaders, [state.get(name) for name in names]]
 
@@ -112,16 +112,18 @@ def same_parts(first: State, second: State) -> tuple[bool, bool]:
 
 def own_part(state: State) -> dict[str, Any]:
     """This process's loader position and generators."""
-    own: dict[str, Any] = state["ranks"][world().rank % len(state["ranks"])]
-    return own
+    part: dict[str, Any] = state["ranks"][world().rank % len(state["ranks"])]
+    return part
 
 
 def _load_optimizer(optimizer: Optimizer, state: State, keep_settings: bool) -> None:
-    saved, own = cpu_copy(state["optimizer"]), optimizer.state_dict()["param_groups"]
+    saved, current = cpu_copy(state["optimizer"]), optimizer.state_dict()["param_groups"]
     groups = saved["param_groups"]
-    groups += [group for group in own[len(groups) :] if "of_loss" in group]  # new since version 1
+    groups += [
+        group for group in current[len(groups) :] if "of_loss" in group
+    ]  # new since version 1
     kind = type(optimizer).__name__
-    has_same_groups = [g["params"] for g in groups] == [g["params"] for g in own]
+    has_same_groups = [g["params"] for g in groups] == [g["params"] for g in current]
     if state.get("optimizer kind", kind) != kind or not has_same_groups:
         optimizer.state.clear()  # another optimiser has nothing to learn from it
         return
@@ -129,7 +131,7 @@ def _load_optimizer(optimizer: Optimizer, state: State, keep_settings: bool) -> 
         rates = ("lr", *SCHEDULER_NOTES)
         groups[:] = [
             mine | {name: group[name] for name in rates if name in group}
-            for group, mine in zip(groups, own, strict=True)
+            for group, mine in zip(groups, current, strict=True)
         ]
     optimizer.load_state_dict(saved)
 
@@ -144,8 +146,8 @@ def load_parts(setup: Setup, state: State, *, at_rest: bool, unlike: Collection[
     optimizer, base = setup.optimizer, group_rates(setup.optimizer)
     _load_optimizer(optimizer, state, keep_settings="optimizer" in unlike)
     if at_rest and not state.get("leaves rates"):
-        own = "optimizer" in unlike
-        put_at_rest(optimizer.param_groups, base if own else state.get("base rates", base))
+        is_other = "optimizer" in unlike
+        put_at_rest(optimizer.param_groups, base if is_other else state.get("base rates", base))
     if state["scaler"]:
         setup.engine.scaler.load_state_dict(state["scaler"])
     position, loader = own_part(state)["loader"], setup.data.train
@@ -164,17 +166,24 @@ def _is_state(value: Any) -> bool:
     return type(value) in (bool, int, float) or _is_own_tensor(value)
 
 
-def _restored(own: Any, saved: Any, device: Any) -> Any:
+def _restored(current: Any, saved: Any, device: Any) -> Any:
     if isinstance(saved, Tensor):
-        fits = _is_own_tensor(own) and (own.shape, own.dtype) == (saved.shape, saved.dtype)
+        fits = _is_own_tensor(current) and (current.shape, current.dtype) == (
+            saved.shape,
+            saved.dtype,
+        )
         if not fits:
             return saved.to(device)
-        own.detach().copy_(saved)
-        return own
+        current.detach().copy_(saved)
+        return current
     if not isinstance(saved, list | dict):
         return saved
     items = saved if isinstance(saved, dict) else dict(enumerate(saved))
-    known = own if isinstance(own, dict) else dict(enumerate(own if isinstance(own, list) else ()))
+    known = (
+        current
+        if isinstance(current, dict)
+        else dict(enumerate(current if isinstance(current, list) else ()))
+    )
     restored = {key: _restored(known.get(key), item, device) for key, item in items.items()}
     return restored if isinstance(saved, dict) else list(restored.values())
 
@@ -188,8 +197,8 @@ class AttributeState:
 
     def state_dict(self) -> dict[str, Any]:
         """The attributes that are state."""
-        own = self.attributes.items()
-        return {name: x for name, x in own if name not in self.settings and _is_state(x)}
+        pairs = self.attributes.items()
+        return {name: x for name, x in pairs if name not in self.settings and _is_state(x)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Give them their values back."""
@@ -206,7 +215,7 @@ def shapes_training(callback: Callback) -> bool:
 def by_name(callbacks: Iterable[Callback]) -> dict[str, Callback]:
     """Each callback by the name of its class, numbered from the second of a class on."""
     kinds = group_by_key((type(callback).__name__, callback) for callback in callbacks)
-    return {f"{kind}{i or ''}": own for kind in kinds for i, own in enumerate(kinds[kind])}
+    return {f"{kind}{i or ''}": x for kind in kinds for i, x in enumerate(kinds[kind])}
 
 
 def _attributes_in(settings: Collection[str], kind: str) -> set[str]:
@@ -217,7 +226,7 @@ def _stateful(hooks: Hooks, fit: FitStart | None) -> dict[str, tuple[Callback, A
     """Each callback that has a state, with what holds that state."""
     keeping = [callback for callback in hooks.users if hasattr(callback, "state_dict")]
     holders: dict[str, tuple[Callback, Any]] = {
-        f"callback {i} {type(own).__name__}": (own, own) for i, own in enumerate(keeping)
+        f"callback {i} {type(x).__name__}": (x, x) for i, x in enumerate(keeping)
     }
     device = next((weight.device for weight in hooks.learn.model.parameters()), "cpu")
     settings, varying = (fit.settings, fit.varying) if fit else ({}, {})
@@ -232,9 +241,9 @@ def take_callbacks(hooks: Hooks, fit: FitStart | None) -> State:
     """The state of each callback. Without `fit`, any attribute may turn out to be state."""
     state: State = {}
     for name, (_, holder) in _stateful(hooks, fit).items():
-        state[name] = own = cpu_copy(holder.state_dict())
-        if world().size > 1 and len(set(gather(state_digest(own)))) > 1:
-            state |= {f"{name}, rank {rank}": other for rank, other in enumerate(gather(own))}
+        state[name] = saved = cpu_copy(holder.state_dict())
+        if world().size > 1 and len(set(gather(state_digest(saved)))) > 1:
+            state |= {f"{name}, rank {rank}": other for rank, other in enumerate(gather(saved))}
     return state
 
 
@@ -248,7 +257,9 @@ def load_callbacks(hooks: Hooks, state: State, fit: FitStart) -> None:
 def load_callbacks_between_fits(hooks: Hooks, state: State, fit: FitStart) -> None:
     """Restore callbacks while no fit runs."""
     holders = _stateful(hooks, fit).items()
-    if known := [own for name, (own, holder) in holders if name in state and holder is own]:
+    if known := [
+        callback for name, (callback, holder) in holders if name in state and holder is callback
+    ]:
         with preserve_model(hooks.learn.model):
             hooks.call(known, "before_fit")
             load_callbacks(hooks, state, fit)
@@ -259,8 +270,11 @@ def load_callbacks_between_fits(hooks: Hooks, state: State, fit: FitStart) -> No
 @contextmanager
 def preserve_callbacks(setup: Setup, callbacks: list[Any], *, begin: bool) -> Iterator[None]:
     """Leave them and the plain values as they were. With `begin`, the block is a fit to them."""
-    values, own = read_values(setup), [getattr(callback, "__dict__", {}) for callback in callbacks]
-    attributes, states = [dict(held) for held in own], []
+    values, dicts = (
+        read_values(setup),
+        [getattr(callback, "__dict__", {}) for callback in callbacks],
+    )
+    attributes, states = [dict(held) for held in dicts], []
     setup.hooks.call(callbacks * begin, "before_fit")
     for callback in callbacks:
         has_own = hasattr(callback, "state_dict")
@@ -274,7 +288,7 @@ def preserve_callbacks(setup: Setup, callbacks: list[Any], *, begin: bool) -> It
         setup.hooks.call(callbacks * begin, "after_fit")
         for holder, state in states:
             holder.load_state_dict(state)
-        for held, before in zip(own, attributes, strict=True):
+        for held, before in zip(dicts, attributes, strict=True):
             held.update(before)  # what `before_fit` itself has replaced
         set_values(setup, values)
 

@@ -272,8 +272,8 @@ class Timeline:
         finally:
             self.loop = None
             if (fit := store.record.fit) and fit.start is start and not call.repeats:
-                own = setup.hooks.of_fit
-                kept = [c for c in own if shapes_training(c) or c not in loop.stopped_by]
+                of_fit = setup.hooks.of_fit
+                kept = [c for c in of_fit if shapes_training(c) or c not in loop.stopped_by]
                 self.given[fit.number] = Given(rates, kept)
                 self.known.note_trained(store)
         # What training itself changes in a data set, such as the size of its images, is no edit.

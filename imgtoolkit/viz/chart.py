@@ -173,7 +173,7 @@ def _curve(series: Series, x_scale: Scale, y_scale: Scale) -> tuple[str, str]:
 
 def _for_the_page(series: Series, most: int) -> dict[str, Any]:
     """The curve as the browser's script takes it."""
-    x, y = (np.clip(own, -1e30, 1e30).astype("<f4").tobytes() for own in series.points(most))
+    x, y = (np.clip(axis, -1e30, 1e30).astype("<f4").tobytes() for axis in series.points(most))
     values = {"x": base64.b64encode(x).decode(), "y": base64.b64encode(y).decode()}
     look = {"name": series.name or series.label, "stroke": _STROKES[series.style]}
     return vars(series) | values | look
@@ -262,8 +262,8 @@ class Chart:
         drawings, shared = [], {"x": vars(self.x), "xlabel": self.xlabel, "picks": self.picks}
         shared |= {"shaded": self._shaded, "cursor": self.cursor, "borders": [*self.borders]}
         for pane in self.panes:
-            y, own = pane.y, {"loss": pane.scale == "loss", "last": pane is self.panes[-1]}
-            data = {**shared, **own, "y": vars(y), "height": pane.height, **pane.data}
+            y, flags = pane.y, {"loss": pane.scale == "loss", "last": pane is self.panes[-1]}
+            data = {**shared, **flags, "y": vars(y), "height": pane.height, **pane.data}
             curves = [_for_the_page(s, self.most_points) for s in pane.series if np.size(s.x)]
             described = f'data-pane="{text_html(json.dumps(data, default=float))}" '
             described += f'data-curves="{text_html(json.dumps(curves))}"'

@@ -15,7 +15,7 @@ from ..runs.reading import read_record
 from ..runs.record import RunRecord
 from ..train.learner import Learner
 from .jobs import kept, known_learners
-from .upcoming import share_draft
+from .next_fit import share_draft
 
 # %% ../../nbs/widgets/branches.ipynb #d8f3a1fc
 _MOST_SAVED = 6

@@ -21,8 +21,8 @@ from ..viz.chart import Chart
 from .controls import button, dropdown, in_a_fields_words, number_field, row, show
 from .health import HEALTH_CHOICES, SweepDiagram, watch_box
 from .jobs import Job, LearnerPanel, kept, take_over
+from .next_fit import NextFit, choose_lr, chosen_lr
 from .notices import heading_html, note_html, warning_html
-from .upcoming import Upcoming, choose_lr, chosen_lr
 from .view import Message, View
 
 # %% ../../nbs/widgets/finder.ipynb #74f88fe6
@@ -49,7 +49,7 @@ class LRFinder(LearnerPanel):
         self.job, self.verdict = Job(self, "lr_find", "Run sweep", self.run), w.HTML()
         self.view = View(self.acting(self._receive), ["view", "chart", "sweep"])
         self.apply_button = button(
-            "", self.acting(lambda _: Upcoming(self.shown).change(lr=self.lr))
+            "", self.acting(lambda _: NextFit(self.shown).change(lr=self.lr))
         )
         self.watch, self.color_by = watch_box(self), dropdown("Colour by", HEALTH_CHOICES, 120)
         self.bind(self.color_by, lambda _: None)
@@ -129,7 +129,7 @@ class LRFinder(LearnerPanel):
             self.shown.watch,
             under_way,
             chosen_lr(self.shown),
-            Upcoming(self.shown).state(),
+            NextFit(self.shown).state(),
         )
 
     def redraw(self) -> None:
@@ -149,7 +149,7 @@ class LRFinder(LearnerPanel):
             )
         else:
             self.verdict.value = (warning_html if sweep.problem else heading_html)(repr(sweep))
-        plan = Upcoming(self.shown)
+        plan = NextFit(self.shown)
         show(self.apply_button, plan.fit and self.lr and self.lr != plan.shape.lr and not so_far)
         if plan.fit and not so_far:
             self.apply_button.description = f"Use as the peak of fit {plan.fit.number + 1}"

@@ -19,7 +19,7 @@ from ..experiments.run import Run
 from ..optim.plans import Position, is_scheduler_factory, plan_fit
 from ..optim.schedules import as_schedule
 from ..runs.history import History
-from .upcoming import Overlay, curve_of
+from .next_fit import Overlay, curve_of
 
 # %% ../../nbs/widgets/overlays.ipynb #6e0632ce
 _MOST_ROWS = 1000

@@ -18,8 +18,8 @@ from ..analysis.audit import Audit
 from ..core.files import StrPath
 from ..core.rng import preserve_rng
 from ..data.corrections import Corrections, Decision, tally
-from ..data.doubts import Remarks, some
 from ..data.image_data import ImageData
+from ..data.remarks import Remarks, some
 from ..deploy.classifier import check_export_path
 from imgtoolkit.experiments.auditing import (
     audit,

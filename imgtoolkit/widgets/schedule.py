@@ -28,16 +28,16 @@ from ..viz.text import number_text
 from .base import Panel
 from .branches import relatives_of
 from .controls import button, dropdown, number_field, row, show, text_field
+from .next_fit import Draft, NextFit, Overlay, Pin, check_epochs
 from .notices import code_html, note_html
 from .overlays import TORCH_PRESETS, overlay_of, torch_preset
 from .shapes import KINDS, Shape
 from .status import run_state
 from .timeline import plan_panes, timeline, tracks_of
-from .upcoming import Draft, Overlay, Pin, Upcoming, check_epochs
 from .view import Message, View
 
 # %% ../../nbs/widgets/schedule.ipynb #72b0d473
-Plan = Draft | Upcoming
+Plan = Draft | NextFit
 
 
 class PlanView(View):
@@ -59,7 +59,7 @@ class PlanView(View):
             return
         self._turn = re.sub(r"[^\w.-]", "", message["turn"])
         plan, shape = self._plan(), message["shape"]
-        under_way = isinstance(plan, Upcoming) and plan.fit
+        under_way = isinstance(plan, NextFit) and plan.fit
         plan.drag(
             shape if under_way else {name: shape[name] for name in message["changed"]},
             message["from"],
@@ -206,7 +206,7 @@ class SchedulePlotter(Panel):
     def pin(self) -> None:
         """Keep the present curve on the plot."""
         plan = self._plan()
-        is_under_way = isinstance(plan, Upcoming) and plan.fit
+        is_under_way = isinstance(plan, NextFit) and plan.fit
         schedule = plan.rest.schedule() if is_under_way else plan.schedule
         self.overlay(schedule, f"{plan.shape.kind}, peak {number_text(plan.shape.lr)}")
 
@@ -256,7 +256,7 @@ class SchedulePlotter(Panel):
 
     @property
     def changing(self) -> bool:
-        return isinstance(plan := self._plan(), Upcoming) and plan.run.status == "running"
+        return isinstance(plan := self._plan(), NextFit) and plan.run.status == "running"
 
     def redraw(self) -> None:
         plan = self._plan()
@@ -264,7 +264,7 @@ class SchedulePlotter(Panel):
             self._settings = plan.state()
             self._fill_fields(plan)
         per_epoch = plan.steps_per_epoch if self.x_axis.value == "step" else 1
-        tracks = tracks_of(plan.run, relatives_of(plan.learn)) if isinstance(plan, Upcoming) else []
+        tracks = tracks_of(plan.run, relatives_of(plan.learn)) if isinstance(plan, NextFit) else []
         rates, momenta = plan_panes(
             plan,
             tracks,
@@ -282,7 +282,7 @@ class SchedulePlotter(Panel):
         )
         self.script.html = code_html(self.code, copy=True)
         self.clear_button.disabled = not self._pins and not self._chosen
-        is_idle = isinstance(plan, Upcoming) and not plan.learn.busy
+        is_idle = isinstance(plan, NextFit) and not plan.learn.busy
         self.try_button.disabled = not (is_idle and any(p.schedule for p in self._pins.values()))
         self.note.value = note_html(_whose(plan))
 
@@ -294,7 +294,7 @@ class SchedulePlotter(Panel):
                 label[:80],
                 curve[self.x_axis.value] * share + first * per_epoch,
                 curve["lr"],
-                colour(6 - i % 6 if isinstance(plan, Upcoming) else i + 1),
+                colour(6 - i % 6 if isinstance(plan, NextFit) else i + 1),
             )
             for i, (label, curve) in enumerate(self.pinned.items())
         ]
@@ -308,7 +308,7 @@ class SchedulePlotter(Panel):
         self.points.value = _points_text(shape)
         show(self.points, shape.kind == "points")
         self.epoch_box.value, self.step_box.value = plan.epochs, plan.steps_per_epoch
-        self.step_box.disabled = isinstance(plan, Upcoming)
+        self.step_box.disabled = isinstance(plan, NextFit)
         self.lr, self.epochs = max(shape.lr, 1e-20), plan.epochs
         if repr(self.schedule) != repr(schedule := plan.schedule):
             self.schedule = schedule
@@ -320,7 +320,7 @@ class SchedulePlotter(Panel):
 
 def _set_steps(plan: Plan, steps: int) -> None:
     check_number("steps_per_epoch", steps, 1, 10**7, whole=True)
-    if isinstance(plan, Upcoming):
+    if isinstance(plan, NextFit):
         raise ValueError("The data sets the steps per epoch. Change its batch_size instead.")
     plan.steps_per_epoch = steps
 

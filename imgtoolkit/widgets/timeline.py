@@ -19,7 +19,7 @@ from ..runs.record import RunRecord
 from ..runs.tree import FitRecord, Point
 from ..viz.chart import Chart, Pane, Scale, Series
 from ..viz.plots import colour
-from .upcoming import Draft, Upcoming
+from .next_fit import Draft, NextFit
 
 # %% ../../nbs/widgets/timeline.ipynb #cb18334d
 _MOST_FITS, _MOST_UNDONE, _MOST_RATES, _MOST_WHILE_RUNNING = 6, 8, 2000, 4000
@@ -181,7 +181,7 @@ def result_panes(
 
 
 def plan_panes(
-    plan: Draft | Upcoming,
+    plan: Draft | NextFit,
     tracks: Sequence[Track],
     *,
     others: Sequence[Series] = (),
@@ -195,10 +195,10 @@ def plan_panes(
     future, (start, end) = plan.future(), (at * per_epoch for at in plan.span)
     x, color = start + future["progress"] * (end - start), colour(0)
     style: Literal["bold", "dashed"] = "bold"
-    if isinstance(plan, Upcoming):
+    if isinstance(plan, NextFit):
         color = fit_color(plan.fit.number if plan.fit else len(plan.run.records))
         style = "dashed"
-    label = "planned" if isinstance(plan, Upcoming) else "current" * bool(others)
+    label = "planned" if isinstance(plan, NextFit) else "current" * bool(others)
     rates, momenta = (
         [Series(label * (name == "lr"), x, future[name], color, style, "plan" * (name == "lr"))]
         * ahead
@@ -223,7 +223,7 @@ def plan_panes(
 
 
 def timeline(
-    panes: Sequence[Pane], plan: Draft | Upcoming, xlabel: str = "epoch", per_epoch: float = 1
+    panes: Sequence[Pane], plan: Draft | NextFit, xlabel: str = "epoch", per_epoch: float = 1
 ) -> Chart:
     """`panes` from the first epoch to the last that is planned or drawn."""
     ends = [np.nanmax(np.asarray(s.x, float), initial=0) for pane in panes for s in pane.series]

@@ -27,11 +27,11 @@ from imgtoolkit.widgets.attempts import (
 from .branches import family_of, make_branch, relatives_of
 from .controls import button, dropdown, number_field, row, show
 from .jobs import Job, LearnerPanel, kept, take_over
+from .next_fit import NextFit, begin_draft
 from .notices import count_of, heading_html, note_html, warning_html
 from .schedule import TRY_TOOLTIP, PlanView
 from .status import OtherFit, run_state, status_html
 from .timeline import left_paths, plan_panes, result_panes, timeline, tracks_of
-from .upcoming import Upcoming, begin_draft
 from .view import View
 
 # %% ../../nbs/widgets/training.ipynb #6e258b68
@@ -116,7 +116,7 @@ class TrainingView(LearnerPanel):
             View(self.acting(lambda click: self.keep(int(click["key"])))),
         )
         self.bar, self.concern, self.plan, self.table = w.HTML(), w.HTML(), w.HTML(), View()
-        self.view = PlanView(self, lambda: self.upcoming, self._ask_to_go)
+        self.view = PlanView(self, lambda: self.next_fit, self._ask_to_go)
         self.bind(self.place_box, lambda name: name and self._places()[name]())
         self.bind(self.epoch_box, lambda epochs: self._edit().set_epochs(epochs))
         self.bind(self.peak, lambda lr: self._edit().change(lr=lr))
@@ -142,13 +142,13 @@ class TrainingView(LearnerPanel):
         self.lay_out([self.other_fit, row(starting, moving), *notices, *results])
 
     @property
-    def upcoming(self) -> Upcoming:
+    def next_fit(self) -> NextFit:
         """The plan of the unfinished fit, or else of the next."""
-        return Upcoming(self.shown)
+        return NextFit(self.shown)
 
-    def _edit(self) -> Upcoming:
+    def _edit(self) -> NextFit:
         self._settings = object()  # a refused value gives way to the real one
-        return self.upcoming
+        return self.next_fit
 
     def start(self) -> None:
         """Begin a new fit in the background; `.job.wait()` waits for it."""
@@ -164,13 +164,13 @@ class TrainingView(LearnerPanel):
 
     def extend(self) -> None:
         """Make the fit a quarter longer, and at least one epoch."""
-        plan = self.upcoming
+        plan = self.next_fit
         plan.set_epochs(plan.epochs + plan.extension)
         self.sync()
 
     def cool_down(self) -> None:
         """Lower the rate to zero from here, and end the fit early."""
-        self.upcoming.cool_down()
+        self.next_fit.cool_down()
         self.sync()
 
     def undo(self) -> None:
@@ -196,13 +196,13 @@ class TrainingView(LearnerPanel):
             lr = learn.history.step_rows[-1][1]
             if learn.planned()["lr"].max() >= collapse.lr:  # Resume would repeat it
                 lr = float(f"{min(lr, collapse.lr / 10):.2g}")
-                Upcoming(learn).use(cosine(lr))
+                NextFit(learn).use(cosine(lr))
 
         self.job.run(go_back, stop_first=self.shown)
 
     def try_pinned(self) -> None:
         """Train each pinned schedule from the present state, in the background."""
-        plan = self.upcoming
+        plan = self.next_fit
         schedules = {name: pin.schedule for name, pin in plan.draft.pins.items() if pin.schedule}
         if not schedules:
             raise RuntimeError("There is nothing to try. Pin some curves on the Schedule tab.")
@@ -231,7 +231,7 @@ class TrainingView(LearnerPanel):
         stops = " The fit stops." * (self.shown.job == "fit")
         if curve != "path" and curve in (places := self._places()):
             self.question.ask(f"Return to the end of {curve}?{stops}", {"Return": places[curve]})
-        elif run.fit and 0 <= epoch <= run.epochs and x < self.upcoming.span[0]:
+        elif run.fit and 0 <= epoch <= run.epochs and x < self.next_fit.span[0]:
             text = f"Go back to the end of epoch {epoch}?{stops} What came after it is kept."
             self.question.ask(text, {f"Back to epoch {epoch}": partial(self.rewind, epoch)})
 
@@ -242,7 +242,7 @@ class TrainingView(LearnerPanel):
         )
 
     def _start(self, *, undo: bool = False, stop_first: Learner | None = None) -> None:
-        plan = self.upcoming
+        plan = self.next_fit
         epochs, schedule = plan.epochs, plan.new_schedule(instead=undo)
         is_default = plan.is_default and not plan.fit
 
@@ -263,7 +263,7 @@ class TrainingView(LearnerPanel):
         return id(self.learn), run.status == "running" or run_state(run), other and other.busy
 
     def _train_or_ask(self) -> None:
-        plan, other = self.upcoming, self.other_fit.other
+        plan, other = self.next_fit, self.other_fit.other
         if self.shown.busy:
             return
         if plan.fit:
@@ -305,16 +305,16 @@ class TrainingView(LearnerPanel):
         runs = [run_state(run) for run in (self.shown.run, *relatives_of(self.shown).values())]
         return (
             self.job.state(),
-            self.upcoming.state(),
+            self.next_fit.state(),
             runs,
             self.other_fit.state(),
             self.question.is_open,
-            self.upcoming.is_asked_for,
+            self.next_fit.is_asked_for,
             _frozen_text(self.shown),
         )
 
     def redraw(self) -> None:
-        learn, plan = self.shown, self.upcoming
+        learn, plan = self.shown, self.next_fit
         self._set_buttons(learn, plan)
         if plan.state() != self._settings:  # or a running fit would wipe what is being typed
             self._settings = plan.state()
@@ -348,7 +348,7 @@ class TrainingView(LearnerPanel):
         )
         self.table.html = table_html(history.frame, max_rows=8) if history.epoch_rows else ""
 
-    def _set_buttons(self, learn: Learner, plan: Upcoming) -> None:
+    def _set_buttons(self, learn: Learner, plan: NextFit) -> None:
         self.job.redraw()
         self.other_fit.redraw()
         show(self.question, self.question.is_open)

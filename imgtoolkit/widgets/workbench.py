@@ -90,7 +90,7 @@ class Workbench(LearnerPanel):
             LRFinder(learn),
         )
         self.plotter, self.mistakes = (
-            SchedulePlotter(lambda: training.upcoming, self._try_pinned),
+            SchedulePlotter(lambda: training.next_fit, self._try_pinned),
             MistakesView(learn),
         )
         self.review = ReviewView(learn)
@@ -125,12 +125,12 @@ class Workbench(LearnerPanel):
     @property
     def lr(self) -> float:
         """The peak learning rate."""
-        return self.training.upcoming.shape.lr
+        return self.training.next_fit.shape.lr
 
     @property
     def schedule(self) -> Schedule:
         """The schedule of the unfinished fit, or else the one that Train will use."""
-        return self.training.upcoming.schedule
+        return self.training.next_fit.schedule
 
     @property
     def code(self) -> str:
@@ -141,7 +141,7 @@ class Workbench(LearnerPanel):
         learn = self.shown
         if learn.run.records:
             return learn.code
-        plan = self.training.upcoming
+        plan = self.training.next_fit
         fit = f"learn.fit({plan.epochs}, {qualified(repr(plan.schedule))})"
         return f"{learn.code.rstrip()}\nlearn.seed = {learn.seed}\n{fit}  # what Train would do\n"
 
@@ -175,7 +175,7 @@ class Workbench(LearnerPanel):
             self.runs.acting(lambda _: self.runs.refresh())(None)
 
     def state(self) -> object:
-        return id(self.learn), run_state(self.shown.run), self.training.upcoming.state()
+        return id(self.learn), run_state(self.shown.run), self.training.next_fit.state()
 
     def redraw(self) -> None:
         self.script.html = heading_html("The same without widgets") + code_html(

@@ -26,7 +26,7 @@ from ..images.store import ImageStore
 from ..loading.dali import check_version, decoder_device, device_id, to_torch
 from ..loading.options import PipelineOptions, imagenet_stats
 from ..loading.samplers import EpochCounter
-from ..parts import check_listing, class_names_in
+from ..opening import check_listing, class_names_in
 from ..sources.folders import holds_classes, list_folder, role_of
 from ..sources.walking import Folder
 

@@ -25,7 +25,6 @@ from filelock import FileLock
 
 from ...core.files import atomic_write
 from ...core.progress import progress_bar
-from ..doubts import Remarks
 from .colors import ValueRange
 from imgtoolkit.data.images.reading import (
     FLOATS,
@@ -35,6 +34,7 @@ from imgtoolkit.data.images.reading import (
     inspect_image,
 )
 from .resizing import Array
+from ..remarks import Remarks
 
 # %% ../../../nbs/data/images/checks.ipynb #ddee7859
 def recall(file: Path | None, name: str = "values") -> Array | None:

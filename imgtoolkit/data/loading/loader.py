@@ -23,7 +23,6 @@ from torch import Tensor
 from ...core.arguments import check_number
 from ...core.devices import to_device
 from ...core.distributed import World, world
-from ..doubts import warn
 from ..images.reading import BadImageError, read_resized
 from ..images.resizing import Pixels
 from ..images.store import ImageStore
@@ -31,6 +30,7 @@ from .options import PipelineOptions
 from .plan import alternating_flips, plan_batch
 from .rendering import Rendered, Renderer, transformed
 from .samplers import EpochCounter, Indices, Steps, epoch_steps
+from ..remarks import warn
 
 T = TypeVar("T")
 

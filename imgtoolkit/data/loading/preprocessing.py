@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..doubts import warn
 from ..images.checks import check_images, out_of_range
 from ..images.store import ImageStore
 from .loader import ImageLoader, Targets
 from .options import PipelineOptions
 from .rendering import choose_backend
 from .samplers import as_height_width
+from ..remarks import warn
 
 # %% ../../../nbs/data/loading/preprocessing.ipynb #30714d6f
 def describe_preprocessing(loader: ImageLoader) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from contextlib import suppress
 from itertools import compress, product
 from typing import Literal, NamedTuple
 
-from ..doubts import Remarks, some
+from ..remarks import Remarks, some
 from .listing import Labels, roles_in, sorted_classes, tidy_name, words_in
 from .spreadsheets import LIST_MARK, Table, column_key
 

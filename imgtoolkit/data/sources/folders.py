@@ -19,8 +19,8 @@ from statistics import median
 
 from ...core.arguments import check_pattern
 from ...core.files import StrPath
-from ..doubts import Remarks, some
 from ..images.reading import BadImageError, inspect_image
+from ..remarks import Remarks, some
 from .listing import Listing, role_in, tidy_name, words_in
 from .walking import Folder, absolute, find_images
 

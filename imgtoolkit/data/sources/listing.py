@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ..doubts import Remarks
+from ..remarks import Remarks
 
 Labels = tuple[str, ...]
 

@@ -16,7 +16,7 @@ from itertools import islice
 from pathlib import Path
 
 from ...core.files import StrPath
-from ..doubts import Remarks
+from ..remarks import Remarks
 from .folders import list_folder
 from .listing import Listing, tidy_name
 from .spreadsheets import path_and_label

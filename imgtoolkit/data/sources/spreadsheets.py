@@ -23,8 +23,8 @@ import numpy as np
 import pandas as pd
 
 from ...core.files import StrPath
-from ..doubts import some
 from ..images.reading import IMAGE_SUFFIXES
+from ..remarks import some
 from .listing import role_in, tidy_name
 from .text import read_bytes, read_text
 from .walking import has_image_suffix

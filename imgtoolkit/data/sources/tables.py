@@ -18,7 +18,7 @@ import pandas as pd
 
 from ...core.arguments import check_choice
 from ...core.files import StrPath
-from ..doubts import some
+from ..remarks import some
 from imgtoolkit.data.sources.columns import (
     LABEL_NAMES,
     PATH_NAMES,

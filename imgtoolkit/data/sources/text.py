@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 from ...core.files import StrPath
-from ..doubts import warn
+from ..remarks import warn
 
 # %% ../../../nbs/data/sources/text.ipynb #65ff73cf
 MAX_BYTES = 1 << 30

@@ -19,9 +19,9 @@ import numpy as np
 import pandas as pd
 
 from ...core.files import StrPath, spreadsheet_text
-from ..doubts import some
 from ..images.checks import SHORT_DIGEST, CheckedImages, memory_file, remembered
 from ..images.resizing import Array
+from ..remarks import some
 from ..settings import DataSettings
 from ..sources.listing import Listing, tidy_name
 from .groups import AS_COPIES, Groups, by_pattern, find_groups

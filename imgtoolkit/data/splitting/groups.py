@@ -15,9 +15,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..doubts import Remarks, some
 from ..images.copies import joined
 from ..images.resizing import Array
+from ..remarks import Remarks, some
 from ..sources.listing import Listing, role_in, tidy_name, words_in
 
 # %% ../../../nbs/data/splitting/groups.ipynb #f20e8964

@@ -85,9 +85,9 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def checksum(model: nn.Module, *, buffers: bool = False) -> list[int]:
     """Sums of the weights' bits, which no layout or device changes."""
-    own = [*model.parameters(), *(model.buffers() if buffers else ())]
+    tensors = [*model.parameters(), *(model.buffers() if buffers else ())]
     bits = (
-        x.detach().view(_INTEGERS[x.element_size()]) for x in own if not nn.parameter.is_lazy(x)
+        x.detach().view(_INTEGERS[x.element_size()]) for x in tensors if not nn.parameter.is_lazy(x)
     )
     return [int(x.sum(dtype=torch.int64)) for x in bits]
 

@@ -53,8 +53,8 @@ def _scratch_optimizer(setup: Setup) -> Iterator[Optimizer]:
             yield optimizer
     finally:
         optimizer.state = state
-        for group, own in zip(optimizer.param_groups, groups, strict=True):
-            group.update(own)
+        for group, settings in zip(optimizer.param_groups, groups, strict=True):
+            group.update(settings)
         setup.engine.scaler.load_state_dict(scale)
 
 

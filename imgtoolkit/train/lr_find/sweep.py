@@ -142,7 +142,9 @@ class Sweep:
 
     @cached_property
     def _guess(self) -> Reading:
-        if hopeless := [own for own in self.findings if own.kind in ("ignores_input", "nan")]:
+        if hopeless := [
+            finding for finding in self.findings if finding.kind in ("ignores_input", "nan")
+        ]:
             advice = "No learning rate can mend that: run learn.check()."
             return Reading(None, f"{hopeless[0].message} {advice}")
         if self.cut_short:
