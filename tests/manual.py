@@ -1,6 +1,7 @@
 """Run the code blocks of a Markdown page as a reader would, in order and in the current folder.
 
-The code is the page's own. Only the work is made small: see `reader_files` and `small_models`.
+The code is the page's own. Only the work is made small: see `reader_files`, `small_models`
+and `run_command`.
 """
 
 import functools
@@ -117,6 +118,8 @@ def run_command(command):
                 runpy.run_path(program, run_name="__main__")
             return
     assert program == "imgtoolkit", f"Cannot run `{command}`. Give the reason in CANNOT_RUN."
+    if arguments[0] == "doctor":
+        arguments += ["--size=32", "--batch-size=2", "--seconds=0"]
     assert main(arguments) == 0, f"`{command}` failed"
 
 

@@ -35,7 +35,7 @@ def test_each_entry_explains_exactly_the_arguments_that_its_call_takes():
 @pytest.mark.parametrize(
     ("page", "parts"),
     [
-        ("training", ["## `Learner.fit`", 'optimizer="ranger"', "| `mixup`, `cutmix` | The alpha"]),
+        ("training", ["## `Learner.fit`", 'optimizer="ranger"', "| `cutmix` | The alpha"]),
         ("data", ["ImageData.from_folder(root, *,", "# ['bag', 'coat']", "of `ValueError`"]),
         ("command-line", ["## `imgtoolkit train`", "| `--run-dir` |", "| `-o, --output` |"]),
     ],
