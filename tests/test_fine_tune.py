@@ -167,6 +167,22 @@ def test_the_better_stage_is_kept_and_a_second_call_repeats_nothing(export, tmp_
         assert next(again.model.parameters()).requires_grad == pays
 
 
+@pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")
+def test_a_second_call_takes_up_a_run_that_a_review_trained_on(export, tmp_path):
+    root = garments(tmp_path / "photos", dict.fromkeys(GARMENTS, 10))
+    options = {"run_dir": tmp_path / "run", "unfreeze": False, **QUIET}
+    (learn := itk.fine_tune(root, export, **options)).fit(1, 1e-4)
+    (found := itk.audit(learn.data, model=learn.model)).drop(learn.data.train.paths[0])
+    (view := itk.review(learn)).training.start()
+    view.training.wait()
+    view.close()
+    again = itk.fine_tune(root, export, **options)
+    assert len(again.run.fits) == 3 and same_weights(again.model, learn.model)
+    found.drop(learn.data.train.paths[0])
+    with pytest.raises(ValueError, match="holds a run that differs"):
+        itk.fine_tune(root, export, **options)
+
+
 def test_the_command_line_fine_tunes_dinov2_and_scores_its_export(tmp_path, capsys):
     root, file = garments(tmp_path / "a", dict.fromkeys(GARMENTS, 12)), tmp_path / "m.safetensors"
     command = ["train", str(root), "--recipe", "pretrained", "--size", "84", "--export", str(file)]

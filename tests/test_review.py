@@ -85,6 +85,18 @@ def test_decisions_reach_the_head_and_the_export(root, tmp_path):
     learner(root, run_dir=tmp_path / "run").fit_head(resume="strict")  # as a restart does
 
 
+def test_undo_returns_to_the_earlier_head_and_the_export_is_said_to_be_another(root, tmp_path):
+    (learn := learner(root)).fit_head()
+    view, weight = audited(learn, export=tmp_path / "m.safetensors"), learn.model[2].weight.clone()
+    press(view, "grid", "select labels", "all relabel")
+    train(view)
+    assert "Exported to" in view.outcome.value
+    (training := itk.training_view(learn)).undo()
+    training.job.wait()
+    assert torch.equal(learn.model[2].weight, weight) and "no longer" in training.outcome.value
+    assert "holds fit 2" in view.outcome.value and "Not in the model" in view.outcome.value
+
+
 def test_a_stopped_head_fit_leaves_the_old_head(root, tmp_path, monkeypatch):
     class Stop(itk.Callback):
         def before_fit(self, learn):

@@ -46,6 +46,40 @@ def test_every_tab_follows_a_change_or_says_that_it_is_out_of_date():
     assert "2 steps in an epoch" in bench.data_view.saved_html and bench.plotter.step_box.value == 2
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda learn: learn.model.__setitem__(2, nn.Linear(32, 32)),
+        lambda learn: learn.model[0].bias.data.add_(1),
+        lambda learn: setattr(learn, "data", (points(32), points(20))),
+    ],
+)
+def test_old_scores_and_an_old_sweep_say_that_they_are_old(change):
+    bench = itk.workbench(learn := point_learner(ema=0.5))
+    learn.fit(1)
+    learn.lr_find(steps=20, trials=False)
+    for view, said in [
+        (bench.training, bench.training.outcome),
+        (bench.finder, bench.finder.verdict),
+    ]:
+        bench.show(view)
+        assert said.value and "changed since" not in said.value
+    change(learn)
+    POLLER.sync()
+    assert "changed since" in bench.finder.verdict.value
+    bench.show(bench.training)
+    assert "changed since" in bench.training.outcome.value
+    learn.fit(1)
+    POLLER.sync()
+    assert "now" in bench.training.outcome.value
+
+
+def test_a_calibration_of_edited_weights_is_not_the_fits():
+    (learn := point_learner()).fit(1)
+    learn.model[0].bias.data.add_(1)
+    assert learn.calibrate() == learn.temperature and "calibrate" not in learn.code
+
+
 def test_a_sweep_stays_visible_and_guards_its_model_when_its_cell_is_run_again():
     paused, go_on, old = threading.Event(), threading.Event(), point_learner()
 

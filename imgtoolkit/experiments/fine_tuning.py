@@ -18,6 +18,7 @@ from ..core.arguments import check_choice, check_number
 from ..core.distributed import world
 from ..core.files import StrPath
 from ..core.rng import preserve_rng, seed_everything
+from ..core.state import state_digest
 from ..data.image_data import ImageData
 from ..data.remarks import warn
 from ..data.sources.folders import usual_side
@@ -105,6 +106,16 @@ def _try_unfreezing(learn: Learner, epochs: int | None) -> str:
     return _back_to_the_head(learn, f"gave {after:.1%}")
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #22d60808
+def _reopens_corrected(learn: Learner, error: ResumeError) -> bool:
+    """Go to the end of a run that began from these weights, and got this data by a later review."""
+    fits, weights = learn.run.fits, state_digest(learn.model.state_dict())
+    is_ours = len(fits) > 1 and fits[0].settings.get("initial weights") == weights
+    if not (is_ours and all(line.startswith("initial weights") for line in error.lines)):
+        return False
+    learn.reopen()
+    return learn.is_as_fitted
+
+
 def fine_tune(
     folder_or_data: StrPath | ImageData,
     model: StrPath = DEFAULT_MODEL,
@@ -183,6 +194,9 @@ def fine_tune(
     try:
         learn.fit_head(resume="strict" if run_dir else False)
     except ResumeError as error:
+        if _reopens_corrected(learn, error):
+            say(f"The run is taken up where it was left: {_in_words(learn)}.")
+            return learn
         found = "\n- ".join(error.lines)
         raise ValueError(
             f"{run_dir} holds a run that differs from this one:\n- {found}\n"

@@ -421,12 +421,16 @@ class RunStore:
         self.tree.note = note
         self._tell_readers()
 
-    def note_temperature(self, weights: str, temperature: float, *, by_call: bool = False) -> None:
-        """Keep the temperature of the weights with this digest. `by_call`: of `learn.calibrate`."""
-        is_new = self.tree.temperatures.get(weights) != temperature
+    def note_temperature(self, weights: str, temperature: float) -> None:
+        """Keep the temperature of the weights with this digest."""
         self.tree.temperatures[weights] = temperature
-        if by_call and is_new and (end := self.base):
-            self.tree.stretches[end.stretch].calibrated = True
+
+    def note_calibration(self, weights: str, temperature: float, *, of_fit: bool) -> None:
+        """Save one that `learn.calibrate` found, for the weights `of_fit` or for others."""
+        is_new = self.tree.temperatures.get(weights) != temperature
+        self.note_temperature(weights, temperature)
+        if is_new and (end := self.base):
+            self.tree.stretches[end.stretch].calibrated |= of_fit
             self._tell_readers()
 
     def _tell_readers(self) -> None:

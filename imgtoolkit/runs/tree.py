@@ -324,4 +324,4 @@ class FitRecord:
 
     def __repr__(self) -> str:
         at = f"{self.position.epoch} of {self.epochs} epochs"
-        return f"<Fit {self.number}: {self.status}, {at}, {self.plan.summary}>"
+        return f"<Fit {self.number + 1}: {self.status}, {at}, {self.plan.summary}>"

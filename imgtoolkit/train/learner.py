@@ -148,6 +148,7 @@ class Learner:
         self._revision: tuple[int, object, object] = (0, None, None)
         self.logger, self.progress = logger, progress
         self.sweep: Sweep | None = None
+        self._calibrated_others = False  # weights that no fit left, of which the run has no record
         loggers_for(logger, self.run_dir)
 
     if TYPE_CHECKING:  # the options, which are added below
@@ -329,6 +330,11 @@ class Learner:
         values = weights if self.job else values  # one may have begun meanwhile, on another thread
         self._revision = number + ((now, values) != (layout, weights)), now, values
         return int(self._revision[0])
+
+    @property
+    def is_as_fitted(self) -> bool:
+        """False once the weights or the data are not those that the last fit was scored with."""
+        return self._timeline.is_as_fitted()
 
     @property
     def validates(self) -> bool:
@@ -699,6 +705,7 @@ class Learner:
         known = run.tree.temperatures
         found = known.get(state_digest(self.model.state_dict())) if known else 1.0
         was_asked = not run.tree.fits or any(f.calibrated or f.plan == HEAD_PLAN for f in run.fits)
+        was_asked |= self._calibrated_others
         if found is None and warn and was_asked and not self._timeline.loop:
             warnings.warn(
                 "The weights have changed since they were calibrated, so these probabilities are "
@@ -726,12 +733,14 @@ class Learner:
             >>> temperature = learn.calibrate()
             >>> error = learn.predict().calibration_error
         """
+        of_fit = self._timeline.origin_of_weights() == "fit"
         with self.evaluating():
             found = self._predict(source)
             rows = slice(None) if (honest := found.honest_rows) is None else honest
             temperature = fit_temperature(found.logits[rows], found.true_labels()[rows])
             weights = state_digest(self.model.state_dict())
-            self._timeline.store.note_temperature(weights, temperature, by_call=True)
+            self._timeline.store.note_calibration(weights, temperature, of_fit=of_fit)
+        self._calibrated_others = not of_fit
         return temperature
 
     @contextmanager
@@ -829,6 +838,7 @@ class Learner:
             finder = Finder(self._setup, jobs, (start, end), on_update or shown)
             finder.has_history = bool(self.history.step_rows)
             self.sweep = sweep = finder.run(steps, repeats, trials)
+        sweep.revision = self.revision
         if on_update is None:
             shown.close(sweep)
         return sweep

@@ -31,7 +31,7 @@ from .held_out import Known
 from .jobs import Jobs
 from .options import SHAPING
 from .probe import differing, probe_data
-from .resume import describe_changeable, describe_machine
+from .resume import describe_changeable, describe_data, describe_machine
 from .setup import Setup
 from imgtoolkit.train.state import (
     load_callbacks_between_fits,
@@ -150,6 +150,18 @@ class Timeline:
             return "fit"
         came_trained = not store.record.head and trained_on(model)
         return "loaded" if self._loaded == self.weights_digest() or came_trained else "other"
+
+    def is_as_fitted(self) -> bool:
+        """Whether the weights and the data are still those of the present fit, if there is one."""
+        if (fit := self.store.record.fit) is None or self.loop or not self.store.history.step_rows:
+            return True
+        now = describe_data(self.setup) if fit.start.version > 1 else {}
+        now.pop("data.batch_size", None)
+        return (
+            self.origin_of_weights() == "fit"
+            and all(fit.settings.get(name, line) == line for name, line in now.items())
+            and not differing(fit.start.probe, probe_data(self.setup), 1e-4)
+        )
 
     # Moving the head
 

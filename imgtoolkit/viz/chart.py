@@ -21,7 +21,7 @@ from .text import as_text_block, number_text, text_html
 
 # %% ../../nbs/viz/chart.ipynb #602342ee
 Values = NDArray[np.float64]
-Style = Literal["line", "bold", "dashed", "faint", "marked", "dots"]
+Style = Literal["line", "bold", "dashed", "faint", "marked", "dotted", "dots"]
 _MOST_POINTS = 300  # of a curve, where the browser does not draw it
 
 
@@ -136,6 +136,7 @@ _STROKES = {
     "dashed": 'stroke-width="2" stroke-dasharray="6 4"',
     "faint": 'stroke-width="1.2" opacity=".6"',
     "marked": 'stroke-width="1.5" stroke-dasharray="3 3"',
+    "dotted": 'stroke-width="1.2" stroke-dasharray="3 3" opacity=".6"',
     "dots": 'stroke-width="0" opacity=".6"',
 }
 _MOST_MARKS = 60

@@ -82,7 +82,8 @@ class ImageGrid:
                 tile = (
                     '<details style="display:inline-block;vertical-align:top;max-width:100%">'
                     f'<summary style="display:block;cursor:pointer">{tile}</summary>'
-                    f'<div style="margin-bottom:12px">{"".join(map(_large_tag, large))}</div>'
+                    '<div style="margin-bottom:12px;width:100vw;max-width:100%">'
+                    f"{''.join(map(_large_tag, large))}</div>"
                     "</details>"
                 )
             tiles.append(tile)

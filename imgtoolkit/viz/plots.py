@@ -77,6 +77,7 @@ _LOOKS: dict[Style, dict[str, Any]] = {
     "dashed": {"linestyle": "--"},
     "faint": {"linewidth": 1, "alpha": 0.5},
     "marked": {"marker": "o", "markersize": 4},
+    "dotted": {"linewidth": 1, "alpha": 0.5, "linestyle": ":"},
     "dots": {"marker": ".", "markersize": 4, "linestyle": "", "alpha": 0.7},
 }
 _LONE_POINT = {"marker": "o", "markersize": 6, "markeredgecolor": "black", "linestyle": ""}

@@ -6,6 +6,7 @@
 __all__ = ['LRFinder', 'lr_finder']
 
 # %% ../../nbs/widgets/finder.ipynb #d67f72a7
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from ..train.lr_find.sweep import Sweep
 from ..viz.chart import Chart
 from .controls import button, dropdown, in_a_fields_words, number_field, row, show
 from .health import HEALTH_CHOICES, SweepDiagram, watch_box
-from .jobs import Job, LearnerPanel, kept, take_over
+from .jobs import Job, LearnerPanel, kept, revision_of, take_over
 from .next_fit import NextFit, choose_lr, chosen_lr
 from .notices import heading_html, note_html, warning_html
 from .view import Message, View
@@ -29,6 +30,9 @@ from .view import Message, View
 @dataclass
 class _UnderWay:
     so_far: Callable[[], Sweep] | None = None
+
+
+_FIELDS = {"start": "From", "end": "To", "steps": "Steps"}
 
 
 class LRFinder(LearnerPanel):
@@ -120,12 +124,17 @@ class LRFinder(LearnerPanel):
         check_number("lr", lr, 1e-20)
         choose_lr(self.shown, lr)
 
+    @property
+    def _is_stale(self) -> bool:
+        return bool(self.sweep and self.sweep.revision not in (None, revision_of(self.shown)))
+
     def state(self) -> object:
         so_far = kept(self.shown, _UnderWay).so_far
         under_way = so_far and (len(so_far().frame), len(so_far().trials))
         return (
             self.job.state(),
             id(self.sweep),
+            self._is_stale,
             self.shown.watch,
             under_way,
             chosen_lr(self.shown),
@@ -148,7 +157,11 @@ class LRFinder(LearnerPanel):
                 f"Sweeping: step {len(sweep.frame)}" if sweep.trials.empty else trying
             )
         else:
-            self.verdict.value = (warning_html if sweep.problem else heading_html)(repr(sweep))
+            said = re.sub(r"\b(start|end|steps)=", lambda name: _FIELDS[name[1]], repr(sweep))
+            self.verdict.value = (warning_html if sweep.problem else heading_html)(said)
+            self.verdict.value += warning_html(
+                "The model or its data has changed since this sweep." * self._is_stale
+            )
         plan = NextFit(self.shown)
         show(self.apply_button, plan.fit and self.lr and self.lr != plan.shape.lr and not so_far)
         if plan.fit and not so_far:

@@ -122,7 +122,9 @@ class LearnerPanel(Panel):
         """`learn`, or while its job lasts an earlier Learner of the same model or folder."""
         learn, twin = self.learn, self._twin
         if twin and not twin.busy:
-            learn.sweep, self._twin = learn.sweep or twin.sweep, None
+            if twin.sweep and not learn.sweep:
+                learn.sweep, twin.sweep.revision = twin.sweep, learn.revision
+            self._twin = None
         if not (learn.busy or self._twin):
             self._twin = next((o for o in known_learners() if o.busy and are_twins(o, learn)), None)
         return learn if learn.busy else self._twin or learn

@@ -29,13 +29,20 @@ from imgtoolkit.experiments.auditing import (
     with_decisions,
 )
 from ..experiments.backbones import DEFAULT_MODEL
-from ..runs.tree import Point
+from ..runs.tree import FitRecord, Point
 from ..train.learner import Learner
 from .cards import Card, Deck, cards_of
 from .controls import row, show
 from .jobs import Job, LearnerPanel, any_busy, kept, take_over
 from .notices import count_of, error_html, heading_html, note_html, warning_html
-from .status import change_text, leading_score, run_state, score_text, status_html
+from imgtoolkit.widgets.status import (
+    change_text,
+    is_as_fitted,
+    leading_score,
+    run_state,
+    score_text,
+    status_html,
+)
 from .view import Message, View, asset
 
 # %% ../../nbs/widgets/review.ipynb #ff76f9b4
@@ -48,6 +55,7 @@ class _Review:
     pictures: str = ""  # for a saved notebook
     done: float = 0.0  # the share of the images that a running audit has looked at
     outcomes: dict[Point | None, str] = field(default_factory=dict)  # by where training ended
+    exported: tuple[FitRecord, int] | None = None  # and the file's time of change
 
     def take(self, result: Audit) -> None:
         self.cards, self.pictures = cards_of(result), result.show(8).html()
@@ -136,8 +144,23 @@ def _train(learn: Learner, review: _Review, export: Path | None) -> None:
             f"The decisions changed {count_of(changed, 'validation image')}, so the earlier "
             f"{score_text(*before)} is not comparable. Suggested labels flatter the model."
         )
-    said.append(f"Exported to {learn.export(export)}." if export else None)
+    if export:
+        review.exported = fit, learn.export(export).stat().st_mtime_ns
     review.outcomes[fit.end] = " ".join(filter(None, said))
+
+
+def _export_html(learn: Learner, review: _Review, file: Path | None) -> str:
+    """Which fit the file holds, as long as it is the one that the review wrote."""
+    if not (file and review.exported and file.exists()) or learn.job == "fit":
+        return ""
+    (fit, written), now = review.exported, learn.run.fit
+    if file.stat().st_mtime_ns != written:
+        return ""
+    if now and now.end == fit.end and is_as_fitted(learn):
+        return note_html(f"Exported to {file}.")
+    return warning_html(
+        f"{file} holds fit {fit.number + 1}, which is no longer this model. Export it again."
+    )
 
 # %% ../../nbs/widgets/review.ipynb #bbd87de8
 _LEFT_OUT = {
@@ -249,7 +272,11 @@ class ReviewView(LearnerPanel):
     def state(self) -> object:
         review, jobs = _review_of(self.learn), (self.job.state(), self.training.state())
         seen = review and (id(review.data), id(review.result), review.done)
-        return jobs, seen, review and review.corrections.stamp, run_state(self.learn.run)
+        files = review and (
+            review.corrections.stamp,
+            _export_html(self.learn, review, self._export),
+        )
+        return jobs, seen, files, run_state(self.learn.run), is_as_fitted(self.learn)
 
     def _progress(self, review: _Review) -> tuple[str, bool]:
         """How far the decisions have reached the Learner, and whether training is due."""
@@ -264,10 +291,8 @@ class ReviewView(LearnerPanel):
         if error := self.training.error:
             return error_html(error), True
         if any(map(review.corrections.are_pending, [None, fit.start.parts.data if fit else None])):
-            return warning_html(
-                f"Not in the model{' or its export' * bool(self._export)} yet."
-            ), True
-        if said := review.outcomes.get(fit.end if fit else None):
+            return warning_html("Not in the model yet."), True
+        if is_as_fitted(learn) and (said := review.outcomes.get(fit.end if fit else None)):
             return heading_html(said), False
         was_stopped = bool(fit and task and task.name == "retrain" and task.stopping)
         return warning_html("That training was stopped." * was_stopped), was_stopped
@@ -275,7 +300,10 @@ class ReviewView(LearnerPanel):
     def redraw(self) -> None:
         self.job.redraw()
         review, train = _review_of(self.learn), self.training.start_button
-        self.outcome.value, is_due = self._progress(review) if review else ("", False)
+        said, is_due = self._progress(review) if review else ("", False)
+        self.outcome.value = said + (
+            _export_html(self.learn, review, self._export) if review else ""
+        )
         train.description = f"{'Train with' if self.learn.run.fits else 'Apply'} these decisions"
         train.disabled = self.shown.busy or not is_due
         show(train, review and not isinstance(self.learn.model, _NoModel))
@@ -317,10 +345,10 @@ class ReviewView(LearnerPanel):
             )
             return note_html("Judging the labels…" if review.done == 1 else f"{doing}…")
         if review.result:
-            stale = "The data has changed since this audit." * (
-                review.result.data is not review.data
-            )
-            return heading_html(repr(review.result)[1:-1]) + warning_html(stale)
+            stale = "The data has changed since this audit. Audit again to see what is left."
+            notice = note_html if review.outcomes else warning_html
+            is_stale = review.result.data is not review.data
+            return heading_html(repr(review.result)[1:-1]) + notice(stale * is_stale)
         if self._model is not None:
             judge = "the model that you passed"
         elif has_unbiased_features(self.learn):

@@ -6,7 +6,7 @@
 __all__ = ['Track', 'track_of', 'fit_color', 'left_paths', 'tracks_of', 'result_panes', 'plan_panes', 'timeline']
 
 # %% ../../nbs/widgets/timeline.ipynb #6ae342e8
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
@@ -57,7 +57,7 @@ class Track:
         """A column of the epochs."""
         rows = self.epochs.reindex(columns=["epoch", column]).dropna()
         name = f"{self.name}, validation" if column == "valid_loss" else self.name
-        style: Literal["marked", "faint"] = "marked" if self.style == "line" else "faint"
+        style: Literal["marked", "dotted"] = "marked" if self.style == "line" else "dotted"
         return Series(
             "",
             rows["epoch"],
@@ -100,20 +100,22 @@ def left_paths(run: RunRecord, names: Mapping[Point, str] = {}) -> dict[str, Fit
     kept, found = {fit.number for fit in run.fits}, dict[str, FitRecord]()
     trained = [fit for fit in run.left if fit.position.place != fit.plan.start or fit.concern]
     for fit in trained[-_MOST_UNDONE:]:
-        how = (
-            f"left at epoch {fit.first_epoch + fit.position.epoch}"
-            if fit.number in kept
-            else "undone"
-        )
-        name = names.get(fit.end, f"fit {fit.number + 1} ({how})")
-        found[name + f" {len(found) + 1}" * (name in found)] = fit
+        epoch = fit.first_epoch + fit.position.epoch
+        how = f"left at epoch {epoch}" if fit.number in kept else "undone"
+        name = first = names.get(fit.end, f"fit {fit.number + 1} ({how})")
+        while name in found:
+            name = f"{first}, path {sum(other.startswith(first) for other in found) + 1}"
+        found[name] = fit
     return found
 
 
 def tracks_of(
-    run: RunRecord, relatives: Mapping[str, RunRecord] = {}, tried: Mapping[Point, str] = {}
+    run: RunRecord,
+    relatives: Mapping[str, RunRecord] = {},
+    names: Mapping[Point, str] = {},
+    tried: Collection[Point] = (),
 ) -> list[Track]:
-    """The run's fits, the paths that it left or `tried`, and where its `relatives` went instead."""
+    """The run's fits, the paths that it left or else `tried`, and where its `relatives` went."""
     history, fits, tracks = run.history, run.fits, []
     steps, epochs = history.steps, history.frame
     named = fits if len(fits) <= _MOST_FITS else [fits[0], *fits[1 - _MOST_FITS :]]
@@ -140,7 +142,9 @@ def tracks_of(
                 track, name=f"{name}, collapsed", steps=own_steps, epochs=own_epochs, sound=False
             )
         tracks.append(track)
-    for i, (name, fit) in enumerate(left_paths(run, tried).items()):
+    for i, (name, fit) in enumerate(left_paths(run, names).items()):
+        if tried and fit.end not in tried:  # those are being compared, and need the room
+            continue
         past, is_tried = run.history_at(fit.end), fit.end in tried
         shared = max(fit.first_step, _shared_steps(history, past) - 1)
         color = fit_color(
@@ -227,7 +231,8 @@ def timeline(
 ) -> Chart:
     """`panes` from the first epoch to the last that is planned or drawn."""
     ends = [np.nanmax(np.asarray(s.x, float), initial=0) for pane in panes for s in pane.series]
-    axis = Scale(0, float(max(ends, default=0)) or 1)
+    is_one_point = all(np.size(s.x) <= 1 for pane in panes for s in pane.series)
+    axis = Scale(0, float(max(ends, default=0)) * (2 if is_one_point else 1) or 1)
     if isinstance(plan, Draft):
         return Chart(panes, axis, xlabel)
     borders = [fit.first_epoch * per_epoch for fit in plan.run.fits[1:][-20:]]

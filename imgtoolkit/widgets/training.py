@@ -12,6 +12,7 @@ from functools import partial
 import ipywidgets as w
 import traitlets
 
+from ..optim.plans import HEAD_PLAN
 from ..optim.schedules import Curve, Schedule, as_schedule, cosine
 from ..runs.tree import FitRecord
 from ..train.learner import Learner
@@ -30,7 +31,7 @@ from .jobs import Job, LearnerPanel, kept, take_over
 from .next_fit import NextFit, begin_draft
 from .notices import count_of, heading_html, note_html, warning_html
 from .schedule import TRY_TOOLTIP, PlanView
-from .status import OtherFit, run_state, status_html
+from .status import OtherFit, is_as_fitted, run_state, status_html
 from .timeline import left_paths, plan_panes, result_panes, timeline, tracks_of
 from .view import View
 
@@ -76,6 +77,18 @@ def _frozen_text(learn: Learner) -> str:
         f"{trains.count(False)} of the model's {len(trains)} weight tensors are frozen. "
         "To train them too, run learn.model.requires_grad_(True)."
     ) * (False in trains)
+
+
+def _undo(learn: Learner) -> None:
+    """A head that was solved for again gives way to the one before it, and not to a random one."""
+    fit = learn.run.fit
+    replaced = [
+        other
+        for other in learn.run.left
+        if fit and other.plan == fit.plan == HEAD_PLAN and other.position.finished
+        if other.parent == fit.parent and other.number < fit.number
+    ]
+    learn.redo(replaced[-1]) if replaced else learn.undo()
 
 
 class TrainingView(LearnerPanel):
@@ -175,7 +188,7 @@ class TrainingView(LearnerPanel):
 
     def undo(self) -> None:
         """Stop, and go back to the state before the last fit."""
-        self.job.run(lambda learn: learn.undo(), stop_first=self.shown)
+        self.job.run(_undo, stop_first=self.shown)
 
     def redo(self, fit: FitRecord | None = None) -> None:
         """Stop, and take back the last undo or rewind; or return to a `fit` that was left."""
@@ -295,8 +308,9 @@ class TrainingView(LearnerPanel):
         """The Learners that this view can turn to."""
         choices = family_of(self._given[0])
         if self.learn not in choices.values():
+            other = f"run {self.learn.run_dir.name}" if self.learn.run_dir else "other"
             choices |= {
-                "other" if name == "original" else f"other's {name}": learn
+                other if name == "original" else f"{other}'s {name}": learn
                 for name, learn in family_of(self.learn).items()
             }
         return choices
@@ -311,6 +325,7 @@ class TrainingView(LearnerPanel):
             self.question.is_open,
             self.next_fit.is_asked_for,
             _frozen_text(self.shown),
+            is_as_fitted(self.shown),
         )
 
     def redraw(self) -> None:
@@ -322,8 +337,13 @@ class TrainingView(LearnerPanel):
             self.schedule, self.peak.value = plan.schedule, plan.shape.lr
         concern = next((fit.concern for fit in plan.run.fits[-1:] if not self.job.error), None)
         self.concern.value = warning_html(concern or "")
-        outcome = outcome_text(learn)
-        self.outcome.value, self.tried.html = outcome and heading_html(outcome), tried_html(learn)
+        outcome, self.tried.html = outcome_text(learn), tried_html(learn)
+        self.outcome.value = outcome and heading_html(outcome)
+        if not is_as_fitted(learn):
+            self.outcome.value = warning_html(
+                "The weights or the data have changed since this fit, so its scores no longer "
+                "hold. The Mistakes tab has the present ones."
+            )
         self.bar.value = status_html(learn)
         subject = f"Fit {plan.fit.number + 1}" if plan.fit else "The next fit"
         code = plan.fit.plan.summary if plan.fit else repr(plan.schedule)
@@ -335,17 +355,17 @@ class TrainingView(LearnerPanel):
             self.plan.value += warning_html(
                 "The saved run went on from here. Redo goes to its end."
             )
-        tried = {fit.end: name for name, fit in tried_fits(learn).items()}
-        history, tracks = plan.run.history, tracks_of(plan.run, relatives_of(learn), tried)
+        history, tried = plan.run.history, [fit.end for fit in tried_fits(learn).values()]
+        tracks = tracks_of(plan.run, relatives_of(learn), kept(learn, Attempts).names, tried)
         metrics = history.metrics or [name for track in tracks[-1:] for name in track.metrics]
         results = (
             result_panes(tracks, metrics[:_MOST_PANES], list(history.logged)[:_MOST_PANES])
             if tracks
             else []
         )
-        self.view.draw(
-            timeline([*results, plan_panes(plan, tracks, ahead=plan.is_asked_for)[0]], plan)
-        )
+        if plan.is_asked_for or not tracks or any(track.steps["lr"].any() for track in tracks):
+            results.append(plan_panes(plan, tracks, ahead=plan.is_asked_for)[0])
+        self.view.draw(timeline(results, plan))
         self.table.html = table_html(history.frame, max_rows=8) if history.epoch_rows else ""
 
     def _set_buttons(self, learn: Learner, plan: NextFit) -> None:

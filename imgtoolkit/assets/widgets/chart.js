@@ -133,7 +133,9 @@ function marksOf(curve, ys, x, y) {
       marks.push(`<text ${place} text-anchor="middle" font-size="9" fill="${curve.color}">${side > 0 ? "▲" : "▼"}</text>`);
     } else if (!side && isDotted) {
       const place = `cx="${percent(shareOf(x, curve.x[i]))}" cy="${percent(1 - shareOf(y, ys[i]))}"`;
-      marks.push(`<circle ${place} ${curve.style === "dots" ? 'r="1.8" opacity=".6"' : 'r="3.2"'} fill="${curve.color}"/>`);
+      const size = curve.style === "dots" ? 'r="1.8" opacity=".6"' : 'r="3.2"';
+      const paint = curve.smooths ? 'fill="none" stroke' : "fill"; // a ring is a training loss
+      marks.push(`<circle ${place} ${size} ${paint}="${curve.color}"/>`);
     }
     was = side;
   }
@@ -151,7 +153,7 @@ function plot(pane, look) {
     const [left, right] = spec.shaded.map((at) => clamp(shareOf(x, at), 0, 1));
     parts.push(`<rect x="${percent(left)}" width="${percent(right - left)}" height="100%" fill="#888" fill-opacity=".1"/>`);
   }
-  for (const tick of ticksOf(y, Math.max(3, Math.floor(spec.height / 30)))) {
+  for (const tick of ticksOf(y, Math.max(spec.height < 90 ? 3 : 5, Math.floor(spec.height / 30)))) {
     const down = percent(1 - shareOf(y, tick));
     parts.push(`<line x2="100%" y1="${down}" y2="${down}" ${GRID}/>`);
     parts.push(`<text x="-6" y="${down}" dy="4" text-anchor="end">${numberText(tick)}</text>`);
@@ -216,7 +218,7 @@ parts.push((view) => {
   );
   const control = (name) => tools.querySelector(`[data-look=${name}]`);
   let panes = [];
-  let pressed, hovered;
+  let pressed, hovered, picking;
 
   function plotAll() {
     panes.forEach((pane) => plot(pane, look));
@@ -249,7 +251,10 @@ parts.push((view) => {
   });
   const resetZoom = () => look.zoom && ((look.zoom = null), plotAll(), true);
   control("zoom").addEventListener("click", resetZoom);
-  el.addEventListener("dblclick", (event) => resetZoom() && event.stopImmediatePropagation());
+  el.addEventListener("dblclick", (event) => {
+    clearTimeout(picking);
+    if (resetZoom()) event.stopImmediatePropagation();
+  });
 
   // Everything in a pane is redrawn under the pointer, so panes are found by their place.
   const paneAt = ({ clientX, clientY }) => panes.find((pane) => {
@@ -274,7 +279,7 @@ parts.push((view) => {
       const line = make(`<div><span style="color:${curve.color}">●</span> </div>`);
       const value = Object.assign(document.createElement("b"), { textContent: numberText(y) });
       const also = smooth === y ? "" : `, smoothed ${numberText(smooth)}`;
-      line.append(`${curve.name} `, value, ` at ${pane.spec.xlabel} ${numberText(x, 6)}${also}`);
+      line.append(`${curve.name} `, value, ` at ${pane.spec.xlabel} ${numberText(x, look.zoom || curve.x.length > 2000 ? 6 : 4)}${also}`);
       return line;
     }));
     const isLeft = event.clientX - frame.left > frame.width / 2;
@@ -296,7 +301,11 @@ parts.push((view) => {
     const [low, high] = [x, pointedAt(pane, event).x].map((at) => clamp(at, whole.low, whole.high)).sort((a, b) => a - b);
     if (Math.abs(event.clientX - clientX) <= 6) {
       const key = readingsAt(pane, event, look).find(({ curve }) => curve.key)?.curve.key;
-      if (pane.spec.picks) model.send({ picked: x, curve: key ?? "" });
+      // In a zoomed chart, it may be the first click of the two that zoom out.
+      const pick = () => model.send({ picked: x, curve: key ?? "" });
+      clearTimeout(picking);
+      if (pane.spec.picks && look.zoom) picking = setTimeout(pick, 400);
+      else if (pane.spec.picks) pick();
     } else if (high - low > 1e-6 * high) {
       look.zoom = { low, high };
       plotAll();

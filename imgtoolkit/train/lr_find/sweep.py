@@ -115,6 +115,7 @@ class Sweep:
     readings: dict[float, LayerReading] = field(default_factory=dict)  # by rate
     findings: list[Finding] = field(default_factory=list)  # of a look at the first step
     cut_short: bool = False  # whether it was stopped before the rate had risen all the way
+    revision: int | None = None  # the Learner's, when it ended
 
     @property
     def layers(self) -> pd.DataFrame:
