@@ -268,7 +268,7 @@ def test_sweep_steer_and_copy_the_code(lab):
     lab.type("Peak LR", "1e30")
     lab.press("Train")
     expect(shown(lab, "Fit 4 · diverged")).to_be_visible()
-    expect(lab.page.locator("pre:visible", has_text="1e+30")).to_be_visible()
+    expect(lab.page.locator("pre:visible", has_text="last good state")).to_be_visible()
     lab.press("Copy")
     copied = until(lambda: lab.page.evaluate("navigator.clipboard.readText()"))
     assert copied == lab.value("learn.code") and lab.value(f"repeats({copied!r}, learn)")

@@ -19,7 +19,7 @@ from sklearn.model_selection import GroupKFold
 
 import imgtoolkit as itk
 from imgtoolkit.analysis.probe import deal_folds
-from imgtoolkit.data import parts
+from imgtoolkit.data import opening
 from imgtoolkit.data.images.copies import joined
 from imgtoolkit.data.sources.listing import Listing
 from imgtoolkit.data.splitting.draw import draw_split
@@ -234,7 +234,7 @@ def test_copies_are_found_however_they_were_saved(tmp_path, monkeypatch):
     assert len(data.copies) == 6 and len(data.valid.leaked) == 5 and not data.test.leaked
     assert all(Path(a).name.split("-")[0] == Path(b).stem for a, _, b in data.copies.to_numpy())
     with monkeypatch.context() as patch:
-        patch.delattr(parts, "find_copies")
+        patch.delattr(opening, "find_copies")
         assert heard(from_folder, tmp_path)[1] == said, "they are remembered"
     for path in data.copies["path"]:
         Path(path).unlink()

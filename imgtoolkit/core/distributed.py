@@ -9,6 +9,7 @@ __all__ = ['T', 'World', 'in_process_group', 'world', 'default_device', 'resolve
 # %% ../../nbs/core/distributed.ipynb #554acd24
 import atexit
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -92,6 +93,9 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 def _leave_process_group() -> None:
     if in_process_group():
         dist.destroy_process_group()
+        # A Learner that is still alive keeps gloo's threads, which cannot be joined. One of them
+        # may yet need the GIL, to free the tensors of the last exchange.
+        time.sleep(0.25)
 
 
 def join_process_group(device: torch.device) -> None:
