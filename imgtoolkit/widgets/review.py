@@ -362,6 +362,8 @@ class ReviewView(LearnerPanel):
         doubts = "".join(map(warning_html, remarks.doubts))
         if file is None:
             return warning_html("The data was opened with corrections=False, so none can be saved.")
+        if file.parent == review.data.root:  # a saved notebook need not tell where that is
+            file = Path(file.parent.name, file.name)
         left = sum(path not in decisions for path in review.cards)
         text = f"{count_of(left, 'image')} left to decide. " * bool(review.cards)
         text += f"Saved in {file}: {tally(decisions)}." if decisions else f"Decisions go to {file}."
