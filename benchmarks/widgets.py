@@ -17,10 +17,14 @@ from lab import running_lab, until
 
 SET_UP = """
 import time, imgtoolkit as itk
+import threading
 from imgtoolkit.widgets.base import POLLER
 
 def views_seconds():
-    return time.clock_gettime(time.pthread_getcpuclockid(POLLER.thread.ident))
+    # The page's questions are answered on the kernel's own threads.
+    kernels = [t for t in threading.enumerate() if t.name.startswith(("Main", "subshell", "IOPub"))]
+    clocks = [time.pthread_getcpuclockid(t.ident) for t in [POLLER.thread, *kernels]]
+    return sum(map(time.clock_gettime, clocks))
 
 learn = itk.Learner(itk.xresnet18(c_out=10, act_cls=itk.Mish), itk.sample_data(), progress=False)
 """

@@ -25,7 +25,7 @@ class Gate(itk.Callback):
 torch.manual_seed(0)
 model = itk.XResNet(1, [1, 1], c_out=10, act_cls=itk.Mish, widths=[16, 32], stem_stride=2)
 learn = itk.Learner(model, itk.sample_data(), seed=0, callbacks=[gate := Gate()], progress=False)"""
-HEIGHT, CAPTION = 700, 40
+HEIGHT, CAPTION = 890, 40
 OVERLAY = """([clip, height]) => document.body.insertAdjacentHTML("beforeend", `
     <div id="caption" style="position:fixed;z-index:9998;left:${clip.x}px;width:${clip.width}px;
         top:${clip.y + clip.height - height}px;font:600 18px/${height}px sans-serif;
