@@ -193,7 +193,11 @@ def test_review_and_mistakes_follow_the_learner(root, photos):
         change()
         POLLER.sync()
         assert "changed since" in mistakes.note.value
-    assert review.result is None and not review.card.html and str(photos) in review.summary.value
+    assert (
+        review.result is None
+        and not review.card.html
+        and f"go to {photos.name}/" in review.summary.value
+    )
 
 
 def test_saliency_names_its_files_and_enlarges_beside_the_plain_image(root):
