@@ -3927,6 +3927,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'imgtoolkit/runs/record.py'),
                                         'imgtoolkit.runs.record.RunRecord.history_at': ( 'runs/record.html#runrecord.history_at',
                                                                                          'imgtoolkit/runs/record.py'),
+                                        'imgtoolkit.runs.record.RunRecord.is_behind': ( 'runs/record.html#runrecord.is_behind',
+                                                                                        'imgtoolkit/runs/record.py'),
                                         'imgtoolkit.runs.record.RunRecord.left': ( 'runs/record.html#runrecord.left',
                                                                                    'imgtoolkit/runs/record.py'),
                                         'imgtoolkit.runs.record.RunRecord.note': ( 'runs/record.html#runrecord.note',

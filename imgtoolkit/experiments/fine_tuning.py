@@ -212,9 +212,7 @@ def fine_tune(
     # A fit that asked to resume will be called for again. Any other would be left behind.
     run = learn.run
     later = run.fits_at(run.tree.head)[len(run.fits) :]
-    if run.tree.base(run.head) != run.tree.base(run.tree.head) and not (
-        later and later[0].start.resumable
-    ):
+    if run.is_behind and not (later and later[0].start.resumable):
         learn.reopen()
         say(f"The run went on from there, and is taken up where it was left: {learn.run.fit}.")
     return learn

@@ -173,6 +173,11 @@ class RunRecord:
         return [(fit, self.history_at(fit.end)) for fit in self.left]
 
     @property
+    def is_behind(self) -> bool:
+        """Whether `head` is elsewhere than the saved run was left."""
+        return self.tree.base(self.head) != self.tree.base(self.tree.head)
+
+    @property
     def status(self) -> str:
         """That of the last fit, or "new"."""
         return fit.status if (fit := self.fit) else "new"

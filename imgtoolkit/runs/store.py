@@ -80,7 +80,7 @@ class RunStore:
     @property
     def is_behind(self) -> bool:
         """Whether the Learner is elsewhere than the saved run was left."""
-        return self.base != self.tree.base(self.tree.head)
+        return self.record.is_behind
 
     @property
     def _as_saved(self) -> RunRecord:

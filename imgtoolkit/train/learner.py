@@ -70,7 +70,7 @@ from .timeline import Timeline
 
 # %% ../../nbs/train/learner.ipynb #16573c67
 def _option(name: str) -> property:
-    def get(learn: Any) -> Any:
+    def get(learn: "Learner") -> Any:
         setup = learn._setup  # noqa: SLF001
         return getattr(setup.engine if name == "precision" else setup.options, name)
 

@@ -30,7 +30,9 @@ def kept(learn: Learner, kind: type[T]) -> T:
     """The one object of this `kind` that the views have for `learn`, made on first use."""
     with LOCK:
         by_kind = _KEPT.setdefault(learn, {})
-        found: T = by_kind[kind] if kind in by_kind else by_kind.setdefault(kind, kind())
+        if kind not in by_kind:
+            by_kind[kind] = kind()
+        found: T = by_kind[kind]
         return found
 
 

@@ -351,7 +351,7 @@ class TrainingView(LearnerPanel):
         self.plan.value = note_html(
             f"{subject}: {count_of(plan.epochs, 'epoch')}, following {code}{since}"
         ) + note_html(_frozen_text(learn))
-        if plan.run.tree.base(plan.run.head) != plan.run.tree.base(plan.run.tree.head):
+        if plan.run.is_behind:
             self.plan.value += warning_html(
                 "The saved run went on from here. Redo goes to its end."
             )
