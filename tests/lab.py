@@ -29,6 +29,8 @@ OFFLINE = [
 SESSION = "jupyterapp.shell.currentWidget.sessionContext"
 SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
+    # A save that meets the automatic one, after two minutes, can wait for ever.
+    "docmanager-extension/plugin": {"autosave": False},
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
 }
 

@@ -502,6 +502,7 @@ def test_a_narrow_pane_and_a_search_result(lab):
     })"""
     until(lambda: lab.page.locator(".itk-diagram svg").evaluate_all(fits))
     lab.type("Search", "proj.bn")
+    expect(lab.field("Layer")).to_contain_text("found")  # a choice is sent as its place in the list
     lab.field("Layer").select_option("stage3.0.shortcut.proj.bn (BatchNorm2d)")
     expect(lab.page.locator("g[aria-pressed=true]")).to_have_attribute(
         "data-path", "stage3.0.shortcut.proj.bn"
