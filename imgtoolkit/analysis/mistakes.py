@@ -27,7 +27,14 @@ from ..engine.predictions import Predictions
 from ..viz.chart import Chart, Pane, Scale, Series
 from ..viz.images import LARGE, ImageGrid, tensor_pixels
 from ..viz.plots import colour
-from ..viz.text import distinct_labels, matrix_html, number_text, table_html
+from imgtoolkit.viz.text import (
+    as_text_block,
+    distinct_labels,
+    matrix_html,
+    number_text,
+    table_html,
+    text_html,
+)
 
 # %% ../../nbs/analysis/mistakes.ipynb #581b2044
 NOTHING = "(nothing)"
@@ -203,7 +210,8 @@ class Mistakes:
 
     def _repr_html_(self) -> str:
         return (
-            matrix_html(self.confusion(20))
+            as_text_block(f"<p>{text_html(self.predictions.accuracy_text())}</p>")
+            + matrix_html(self.confusion(20))
             + self.pictures(n=8).html()
             + table_html(self.per_class, index=True)
             + self.reliability_plot().images()

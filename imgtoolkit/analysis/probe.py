@@ -75,15 +75,19 @@ class _Problem:
         counts = members.sum(dim=0)
         means = members.T @ x / counts.clamp(min=1)[:, None]
         spread = x - members @ means
-        covariance = spread.T @ spread / len(x)
-        covariance += torch.diag(x.square().mean(dim=0) + 1e-8) * min(1, _SHRINK_BELOW / len(x))
-        weight = torch.linalg.solve(covariance, means.T).T
+        (n, width), ridge = x.shape, min(len(x), _SHRINK_BELOW) / x.shape[1]
+        if n < width:
+            along = torch.linalg.solve(spread @ spread.T + ridge * torch.eye(n), spread @ means.T)
+            weight = (means - along.T @ spread) * n / ridge
+        else:
+            weight = n * torch.linalg.solve(spread.T @ spread + ridge * torch.eye(width), means.T).T
         priors = counts.clamp(max=1) if balance else counts
         bias = priors.clamp(min=1e-12).log() - (weight * means).sum(dim=1) / 2
         return torch.cat([weight, bias[:, None] / _BIAS_SCALE], dim=1)
 
 # %% ../../nbs/analysis/probe.ipynb #1b17e220
 FOLDS = 5
+_LOGISTIC_FROM = 2000  # samples; the folds of fewer choose it by chance, or for timid answers
 _INVERSE_STRENGTHS = (1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 
 
@@ -186,12 +190,14 @@ def fit_probe(
     )
     folds = deal_folds(targets, 0) if folds is None else folds
     used = folds != torch.arange(held_folds)[:, None]
-    with torch.enable_grad():
-        solution, trial = _logistic(problem, folds, used)
+    tried = []
     if not multi_label and prior is None and n > FOLDS:
         each = torch.stack([problem.discriminant(fold_rows, balance) for fold_rows in used])
-        if (other := _judge(problem, each, folds)).brier < 1.05 * trial.brier:
-            solution, trial = problem.discriminant(folds >= 0, balance), other
+        tried.append((problem.discriminant(folds >= 0, balance), _judge(problem, each, folds)))
+    if not tried or n >= _LOGISTIC_FROM:
+        with torch.enable_grad():
+            tried.append(_logistic(problem, folds, used))
+    solution, trial = tried[-1 if 1.05 * tried[-1][1].brier <= tried[0][1].brier else 0]
     temperature = 1.0 if prior else trial.temperature  # a prior may have seen the held-out images
     learnt = solution[:, :-1] / scale
     return Probe(

@@ -7,6 +7,7 @@ __all__ = ['ImageData']
 
 # %% ../../nbs/data/image_data.ipynb #c6071f2a
 import copy
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -51,7 +52,13 @@ from imgtoolkit.data.report import (
     report_classes,
     report_shapes,
 )
-from .settings import DataOptions, DataSettings, read_options, spells_out_options
+from imgtoolkit.data.settings import (
+    DataOptions,
+    DataSettings,
+    chosen_options,
+    read_options,
+    spells_out_options,
+)
 from .sources.downloads import list_sample
 from .sources.folders import list_folder, list_source
 from .sources.listing import Listing
@@ -137,6 +144,7 @@ class ImageData:
     def __init__(self, listing: Listing, **keywords: Unpack[DataOptions]) -> None:
         settings, options = read_options(keywords)
         self.root, self.multi_label = listing.root, listing.multi_label
+        self.chosen = chosen_options(keywords)  # by the user, and not by default
         self.batch_size, self.device = settings.batch_size, resolve_device(settings.device)
         self.backend = choose_backend(settings.backend, options, self.device)
         listing = respelled(listing, settings.classes or ())
@@ -160,19 +168,22 @@ class ImageData:
                 for one, other in self.mirror_classes[:1]
             ]
         self.origin = write_origin(listing.call, settings, self.options, self.corrections.applied)
-        on_gpu = self.device.type != "cpu" and self.backend == "dali"
-        self._store = _open_store(part, settings, self.options, on_gpu)
+        self._store = self._open_store()
         if settings.corrections is not True and (f := self.corrections.file) and not f.exists():
             opened.remarks.doubts.append(
                 f"There is no file {f} yet, so nothing was corrected. Decisions will go there."
             )
-        report_shapes(self._store.shapes, self.options, opened.remarks)
         self.warnings: list[str] = []
         self._serve(part)
+
+    def _open_store(self) -> ImageStore:
+        on_gpu = self.device.type != "cpu" and self.backend == "dali"
+        return _open_store(self._part, self.settings, self.options, on_gpu)
 
     def _serve(self, part: Part) -> None:
         """Make all that depends on the split, and announce the doubts that are new."""
         listing = replace(part.listing, remarks=part.listing.remarks.copy())
+        report_shapes(self._store.shapes, self.options, listing.remarks)
         leaks = leaks_in(part, "valid")
         targets = Targets(listing.labels, self.classes, self.multi_label)
         self.train, self.valid = (
@@ -248,6 +259,14 @@ class ImageData:
     def has_free_split(self) -> bool:
         """Whether the split was drawn with no `keep_split` to hold it."""
         return self._part.is_drawn and self.settings.keep_split is None
+
+    @property
+    def split_text(self) -> str:
+        """A sentence on where the validation images came from."""
+        if not self._part.is_drawn:
+            return "These images were set aside by the data's own split."
+        how = ", in whole groups," * bool(self.frame["group"].any())
+        return f"These images were drawn at random{how} from the same set as the training images."
 
     @cached_property
     def mirror_classes(self) -> list[tuple[str, str]]:
@@ -439,13 +458,13 @@ class ImageData:
         twin._serve(self._part)  # noqa: SLF001
         return twin
 
-    def _normalised_by(self, mean: tuple[float, ...], std: tuple[float, ...]) -> Self:
+    def _with_options(self, batch_size: int, **options: Any) -> Self:
         """A twin with the same images and split."""
-        twin = self._twin(mean=[*mean], std=[*std])
-        twin.options = options = replace(self.options, mean=mean, std=std)
-        twin.train, twin.valid = (
-            replace(loader, options=options) for loader in (self.train, self.valid)
-        )
+        twin = self._twin(batch_size=batch_size, **json.loads(json.dumps(options)))
+        twin.batch_size, twin.settings = batch_size, replace(self.settings, batch_size=batch_size)
+        twin.options = replace(self.options, **options)
+        twin._store = twin._open_store()  # noqa: SLF001
+        twin._serve(self._part)  # noqa: SLF001
         return twin
 
     @property

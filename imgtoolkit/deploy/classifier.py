@@ -46,6 +46,7 @@ from .onnx_file import is_onnx_export, onnx_file, read_onnx
 from .weights_file import has_weights, read_export, weights_file
 from ..engine.engine import Engine
 from ..engine.evaluation import Predictor
+from ..engine.intervals import Scores
 from ..engine.labels import renumbered
 from ..engine.losses import ClassificationLoss
 from ..engine.predictions import Predictions
@@ -129,14 +130,13 @@ def export_classifier(
 class Evaluation(Predictions):
     """The result of `classifier.evaluate`: `Predictions`, and `scores` such as `["accuracy"]`."""
 
-    scores: dict[str, float] = field(default_factory=dict)
+    scores: Scores = field(default_factory=lambda: Scores({}))
 
     def __getitem__(self, name: str) -> float:
-        return self.scores[name]
+        return float(self.scores[name])
 
     def __repr__(self) -> str:
-        scores = ", ".join(f"{name} {value:.4f}" for name, value in self.scores.items())
-        return f"{self.per_class.round(3).to_string()}\n{len(self):,} images: {scores}"
+        return f"{self.per_class.round(3).to_string()}\n{len(self):,} images: {self.scores}"
 
 # %% ../../nbs/deploy/classifier.ipynb #fb44c864
 class Classifier:

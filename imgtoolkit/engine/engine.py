@@ -33,12 +33,13 @@ from imgtoolkit.core.state import (
 )
 from .losses import Loss, check_head, loss_parameters
 from .step import Step
+from ..optim.lora import LoRA, adapter_factors
 from ..optim.muon import Muon
 from ..optim.optimizers import DecoupledSGD
 from ..optim.ranger import Ranger
 
 # %% ../../nbs/engine/engine.ipynb #8e662ef1
-_TAKE_A_ZERO_GRADIENT = (Ranger, Muon, DecoupledSGD, SGD, Adam, AdamW)
+_TAKE_A_ZERO_GRADIENT = (Ranger, Muon, LoRA, DecoupledSGD, SGD, Adam, AdamW)
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:
@@ -224,6 +225,17 @@ class Engine:
         around_forward: Callable[[list[Any]], AbstractContextManager[Any]] = nullcontext,
     ) -> tuple[Tensor, int]:
         """One optimiser step. Returns the mean loss, still on the device, and the sample count."""
+        with optimizer.adapting(self.model) if isinstance(optimizer, LoRA) else nullcontext():
+            return self._step(batches, loss, optimizer, notify, around_forward)
+
+    def _step(
+        self,
+        batches: Sequence[Any],
+        loss: Loss,
+        optimizer: Optimizer,
+        notify: Callable[[str, Step], None],
+        around_forward: Callable[[list[Any]], AbstractContextManager[Any]],
+    ) -> tuple[Tensor, int]:
         assert self._tuned, "steps are taken inside `training`"
         if self._tuned.ddp and self._tuned.trainable != self._trainable():
             self._wrap(self._tuned, has_unused=True)  # DDP averages only what it was made with
@@ -245,7 +257,7 @@ class Engine:
                 Tensor, Tensor.detach, (step.outputs, step.loss)
             )
         if ddp:
-            _average_gradients(loss_parameters(loss, self.model))
+            _average_gradients([*loss_parameters(loss, self.model), *adapter_factors(optimizer)])
         stepper = without_waiting(optimizer) if self.scaler.is_enabled() else optimizer
         self.scaler.unscale_(stepper)
         notify("after_backward", steps[-1])
@@ -354,7 +366,7 @@ def with_loss(model: nn.Module, loss: Loss) -> nn.Module:
 
 
 def _average_gradients(weights: Sequence[nn.Parameter]) -> None:
-    """What DDP does for the model, for the parameters of a loss."""
+    """What DDP does for the model, for the parameters of a loss and of adapters."""
     for weight in weights:
         if weight.grad is not None:
             torch.distributed.all_reduce(weight.grad.div_(world().size))

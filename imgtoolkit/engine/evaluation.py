@@ -21,10 +21,11 @@ from ..data.adapters.combine import Chain, Map
 from ..data.loading.loader import ImageLoader
 from .engine import Engine
 from .epochs import ResumableLoader
+from .intervals import Scores
 from .labels import class_names, files_in_order, renumbered
 from .leaks import WITHOUT_LEAKS, leaked_paths
 from .losses import ClassificationLoss, Loss
-from .metrics import Metric, default_metrics, in_chunks, is_built_in
+from .metrics import Metric, default_metrics, in_chunks, is_accuracy, is_built_in
 from .predictions import Predictions
 from .step import first_output
 
@@ -225,7 +226,7 @@ class Predictor:
 
     def scores(
         self, found: Predictions, loss: Loss, metrics: Metrics, total: float | None = None
-    ) -> dict[str, float]:
+    ) -> Scores:
         """The loss and metrics of labelled predictions. `total` is their summed loss, if known."""
         targets, labels = cast(Tensor, found.targets), cast(Tensor, found.labels)
         logits, device = found.logits, self.engine.device
@@ -235,25 +236,27 @@ class Predictor:
             chunks = in_chunks(logits, targets) if is_mean else [(logits, targets)]
             total = sum(float(loss(x.to(device), y.to(device))) * len(y) for x, y in chunks)
         chosen = default_metrics(logits, labels) if metrics is None else metrics
-        scores, parts = {"loss": total / len(targets)}, dict[str, Any]({"": slice(None)})
+        scores, parts = Scores({"loss": total / len(targets)}), dict[str, Any]({"": slice(None)})
         if (honest := found.honest_rows) is not None:
             parts[WITHOUT_LEAKS] = honest
         for ending, rows in parts.items():
             for name, metric in chosen.items():
                 truth = labels if is_built_in(metric) else targets
                 scores[name + ending] = float(metric(logits[rows], truth[rows]))
+                if is_accuracy(metric):
+                    scores.counts[name + ending] = len(truth[rows])
+        if scores.counts and logits.shape[1] > 1:
+            scores.remark = found.recall_remark
         return scores
 
-    def score(
-        self, loader: ImageLoader, logits: Tensor, loss: Loss, metrics: Metrics
-    ) -> dict[str, Any]:
+    def score(self, loader: ImageLoader, logits: Tensor, loss: Loss, metrics: Metrics) -> Scores:
         """The loss and metrics of outputs that are known already, one for each of its images."""
         targets, leaked = loader.targets(loader.indices), leaked_paths(loader, self.trained)
         found = self._named(_Share(logits, targets, [*loader.paths], None, leaked))
         with torch.no_grad():
             return self.scores(found, loss, metrics)
 
-    def evaluate(self, loaders: Sequence[Any], loss: Loss, metrics: Metrics) -> dict[str, Any]:
+    def evaluate(self, loaders: Sequence[Any], loss: Loss, metrics: Metrics) -> Scores:
         """The loss and metrics of all `loaders` as a whole, and of each under "loaders"."""
         if not all(map(_is_labelled, loaders)):
             raise ValueError(
@@ -261,7 +264,7 @@ class Predictor:
                 "Sort them into a folder for each class, or call predict."
             )
 
-        def scores_of(share: _Share) -> dict[str, float]:
+        def scores_of(share: _Share) -> Scores:
             return self.scores(self._named(share), loss, metrics, share.loss_sum)
 
         module = loss if isinstance(loss, nn.Module) else nn.Identity()
@@ -270,4 +273,4 @@ class Predictor:
             shares = [self._collect(loader, loss=loss) for loader in loaders]
             each = [scores_of(share) for share in shares]
             whole = each[0] if len(each) == 1 else scores_of(_joined(shares))
-        return whole | {"loaders": each}
+        return Scores(whole | {"loaders": each}, whole.counts, whole.remark)

@@ -7,7 +7,7 @@ __all__ = ['UNSURE', 'Predictions']
 
 # %% ../../nbs/engine/predictions.ipynb #243e85be
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,11 +19,13 @@ from torch import Tensor
 from ..core.arguments import check_number
 from ..data.loading.loader import ImageLoader
 from .calibration import calibration_error, reliability
-from .metrics import class_counts, class_scores, in_chunks
-from ..viz.text import table_html
+from .intervals import Difference, interval, score_text
+from .metrics import class_counts, class_scores, in_chunks, right_rows
+from ..viz.text import as_text_block, table_html, text_html
 
 # %% ../../nbs/engine/predictions.ipynb #c5440a71
 UNSURE = "unsure"
+_IMBALANCED = 2  # the ratio of two classes' counts at which accuracy can hide a weak class
 
 
 @dataclass(eq=False, repr=False)
@@ -89,6 +91,67 @@ class Predictions:
             raise ValueError("These images have no labels. Sort them into a folder for each class.")
         return self.labels
 
+    @property
+    def right(self) -> Tensor:
+        """Whether each sample's best class is its label; with several labels, every one of them."""
+        labels = self.true_labels()
+        return right_rows(self.logits, labels)
+
+    @property
+    def accuracy(self) -> float:
+        """The share of the samples that are `right`."""
+        return float(self.right.double().mean())
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `accuracy`, as `(low, high)`."""
+        return interval(self.accuracy, len(self))
+
+    @property
+    def recall_remark(self) -> str:
+        """The mean recall by class, if the classes are imbalanced, and otherwise nothing."""
+        present = self.per_class.query("support > 0")
+        if self.multi_label or present["support"].max() < _IMBALANCED * present["support"].min():
+            return ""
+        return f"mean recall by class {present['recall'].mean():.1%}"
+
+    def accuracy_text(self) -> str:
+        """The accuracy with its count and its interval, and whatever else it must be read with."""
+        said = [f"accuracy {score_text('accuracy', self.accuracy, len(self))}", self.recall_remark]
+        if (honest := self.honest_rows) is not None:
+            others = score_text("accuracy", self.where(honest).accuracy, int(honest.sum()))
+            said.append(f"and {others} without the images that leak from training")
+        elif self.paths and self.leaked.issuperset(self.paths):
+            said.append("but all of these images leak from training")
+        return ", ".join(filter(None, said))
+
+    def where(self, rows: Tensor) -> "Predictions":
+        """Those of some samples, by their row numbers or by a mask."""
+        numbers = torch.arange(len(self))[rows]
+        return replace(
+            self,
+            logits=self.logits[numbers],
+            targets=None if self.targets is None else self.targets[numbers],
+            paths=self.paths and [self.paths[row] for row in numbers.tolist()],
+        )
+
+    def against(self, old: "Predictions") -> Difference:
+        """Whether these beat an `old` model's by more than noise, image by image.
+
+        Images are matched by path. Those that either model was trained on are left out.
+        """
+        ours, theirs = (
+            pd.Series(found.right.numpy(), found.frame["path"]).drop(found.leaked, errors="ignore")
+            for found in (self, old)
+        )
+        ours, theirs = ours.align(theirs, join="inner")
+        if ours.empty:
+            raise ValueError(
+                "These predictions share no image that both models have not been trained on. "
+                "Predict the same folder of other images with each."
+            )
+        return Difference(int((ours & ~theirs).sum()), int((theirs & ~ours).sum()), len(ours))
+
     @cached_property
     def reliability(self) -> pd.DataFrame:
         """Answers in ten bins of probability: their mean `confidence`, `accuracy` and `count`."""
@@ -153,8 +216,11 @@ class Predictions:
     def _repr_html_(self) -> str | None:
         if self.logits.ndim != 2 or self.logits.shape[1] == 1:
             return None
-        classes = "" if self.targets is None else table_html(self.per_class, index=True)
-        return classes + table_html(self.frame, max_rows=10)
+        samples = table_html(self.frame, max_rows=10)
+        if self.targets is None:
+            return samples
+        said = as_text_block(f"<p>{text_html(self.accuracy_text())}</p>")
+        return said + table_html(self.per_class, index=True) + samples
 
     def __repr__(self) -> str:
         return f"<Predictions: {len(self):,} samples, {len(self.classes):,} classes>"

@@ -26,10 +26,12 @@ from ..data.image_data import ImageData
 from ..data.images.store import ImageStore
 from ..data.loading.loader import ImageLoader
 from ..data.loading.options import PipelineOptions
+from ..data.settings import read_options
 from ..data.sources.corrections_file import FILE_NAME
 from ..data.sources.listing import Listing
 from ..engine.engine import Engine
-from .backbones import DEFAULT_MODEL, Backbone, median_side
+from .adapting import adapt, is_adapting
+from .backbones import DEFAULT_MODEL, Backbone
 from ..optim.plans import HEAD_PLAN
 from ..optim.schedule_code import parse_schedule
 from ..optim.schedules import piecewise_linear
@@ -48,11 +50,10 @@ def _reloaded(loader: ImageLoader, options: PipelineOptions) -> ImageLoader:
 
 def _pretrained(data: ImageData, name: StrPath) -> tuple[Engine, PipelineOptions]:
     backbone, current = Backbone(name), data.options
-    kept = {key: getattr(current, key) for key in ("value_range", "color_profiles", "resize_mode")}
-    wanted = backbone.options(side := median_side(data))
-    options = PipelineOptions(**wanted | kept)
+    kept = {key: getattr(current, key) for key in ("value_range", "color_profiles")}
+    options = read_options(backbone.options() | kept)[1]
     classes = backbone.export.classes if backbone.export else data.classes
-    return Engine(backbone.build(classes, options.size, side), data.device, "auto"), options
+    return Engine(backbone.build(classes, options.size), data.device, "auto"), options
 
 
 def data_to_audit(source: Learner | ImageData | StrPath, corrections: StrPath | None) -> ImageData:
@@ -154,11 +155,13 @@ def with_decisions(data: ImageData, file: Path | None) -> ImageData:
 def _fit_head_afresh(learn: Learner) -> None:
     last, progress = learn.run.fits[-1], learn.progress
     with suppress(ValueError):  # the state before it may not have been kept
-        while (fit := learn.run.fit) and fit.plan == HEAD_PLAN:
+        while (fit := learn.run.fit) and (fit.plan == HEAD_PLAN or is_adapting(fit)):
             learn.undo()
     try:
         learn.progress = False
         learn.fit_head()
+        if is_adapting(last) and learn.position.finished:  # which had learnt the old labels
+            adapt(learn, last.epochs)
     finally:
         learn.progress = progress
         if not ((fit := learn.run.fit) and fit.number > last.number and fit.position.finished):

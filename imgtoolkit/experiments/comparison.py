@@ -121,6 +121,12 @@ class Comparison:
             )
         return pd.DataFrame(rows)
 
+    def _basis(self) -> str:
+        """What the scores and their margins were taken over."""
+        counts = {run.scores.counts.get(self.metric) for run in self.runs.values()} - {None}
+        samples = f" on {counts.pop():,} validation samples" if len(counts) == 1 else ""
+        return f"{samples} over {self.frame['seed'].nunique()} seeds; margins are 95% intervals."
+
     def _readable(self) -> pd.DataFrame:
         share = is_share(self.metric, self.curves[self.metric].max())
         return pd.DataFrame(
@@ -158,10 +164,8 @@ class Comparison:
         return plot_variants(self.curves, self.frame, self.summary, self.metric)
 
     def _repr_html_(self) -> str:
-        seeds = self.frame["seed"].nunique()
         parts = [
-            f"<p><b>{text_html(self.metric)}</b> over {seeds} seeds; margins are 95% "
-            "intervals.</p>",
+            f"<p><b>{text_html(self.metric)}</b>{self._basis()}</p>",
             table_html(self._readable()),
         ]
         for name, sentence in zip(self.summary["variant"][1:], self.sentences(), strict=True):
@@ -176,4 +180,5 @@ class Comparison:
         return as_text_block("".join(parts))
 
     def __repr__(self) -> str:
-        return "\n".join([self._readable().to_string(index=False), *self.sentences()])
+        table = self._readable().to_string(index=False)
+        return "\n".join([f"{self.metric}{self._basis()}", table, *self.sentences()])

@@ -7,8 +7,8 @@ __all__ = ['fine_tune']
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #b1b10f44
 import math
-import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,90 +20,69 @@ from ..core.files import StrPath
 from ..core.rng import preserve_rng, seed_everything
 from ..core.state import state_digest
 from ..data.image_data import ImageData
-from ..data.remarks import warn
-from ..data.sources.folders import usual_side
-from ..engine.leaks import WITHOUT_LEAKS
-from .backbones import DEFAULT_MODEL, Backbone, freeze_body, median_side
-from ..models.heads import layer_groups, layerwise_lr_scales
-from ..optim.schedules import one_cycle
-from ..train.fit import DivergenceError
+from ..data.remarks import some, warn
+from ..engine.predictions import Predictions
+from .adapting import adapt, has_room_to_gain, is_adapting
+from .backbones import DEFAULT_MODEL, Backbone
+from ..models.heads import head_weights, layer_groups, layerwise_lr_scales
+from ..train.assessment import assess, validation_of
 from ..train.learner import Learner
 from ..train.resume import ResumeError
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #fe94ba4d
-_CHOOSE_THE_LAYOUT = {"label_pattern", "valid_folder", "test_folder", "classes", "exclude"}
-
-
-def _open_data(folder: StrPath, backbone: Backbone, given: Mapping[str, Any]) -> ImageData:
-    side = None if given.keys() & _CHOOSE_THE_LAYOUT else usual_side(folder)
-    options = {"batch_size": 32, **backbone.options(side, chosen=given), **given}
-    return ImageData.from_folder(folder, **options)
+def _open_data(source: StrPath, backbone: Backbone, given: Mapping[str, Any]) -> ImageData:
+    is_table = Path(source).expanduser().is_file()
+    opener = ImageData.from_csv if is_table else ImageData.from_folder
+    return opener(source, **{**backbone.options(given), **given})
 
 
 def _lr_scales(model: nn.Module) -> dict[str, float]:
-    """For a peak of `_LR`, of which the body gets a small part: it must not outrun its head."""
+    """For a peak of 1e-3, of which the body gets a small part: it must not outrun its head."""
     scales, heads = layerwise_lr_scales(model, 0.1), layer_groups(model)[-1]
     body = 0.5 if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()) else 0.03
+    # Adam moves every weight alike, so the logits of a wide head would overshoot.
+    head = round(min(1, 1200 / head_weights(model)[0].shape[1]), 2)
     return {
-        prefix: scale if f"{heads[0]}.".startswith(f"{prefix}.") else float(f"{scale * body:.3g}")
+        prefix: head if f"{heads[0]}.".startswith(f"{prefix}.") else float(f"{scale * body:.3g}")
         for prefix, scale in scales.items()
     }
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #677b4d9a
-_LR, _FEWEST_STEPS, _POOR, _MANY_IMAGES, _GOOD = 1e-3, 100, 0.7, 2000, 0.97
+_FEWEST_TO_REMEMBER = 10
 
 
-def _score(learn: Learner) -> float:
-    row, name = learn.history.epoch_rows[-1], learn.history.metrics[0]
-    return row.get(name + WITHOUT_LEAKS, row[name])
+def _why_not_adapt(learn: Learner, known: list[str]) -> str | None:
+    counts = learn.data.counts["train"]
+    if scarce := [name for name in known if counts.get(name, math.inf) < _FEWEST_TO_REMEMBER]:
+        return f"it would forget {some(scarce)}, of which there are few images here"
+    return None if has_room_to_gain(learn) else "the head gets nearly every believable label right"
 
 
-def _in_words(learn: Learner) -> str:
-    name, found = learn.history.metrics[0], learn.data.valid
-    said = f"{name} {learn.history.epoch_rows[-1][name]:.1%} on {len(found.indices)} images"
-    if name + WITHOUT_LEAKS in learn.history.metrics:
-        return f"{said}, and {_score(learn):.1%} without those that leak from training"
-    return said + ", all of which leak from training" * bool(found.leaked)
-
-
-def _may_pay(learn: Learner) -> bool:
-    return _score(learn) < (_GOOD if len(learn.data.train.indices) >= _MANY_IMAGES else _POOR)
-
-
-def _back_to_the_head(learn: Learner, outcome: str) -> str:
-    learn.undo()
-    freeze_body(learn.model)
-    return f"Unfreezing {outcome}, so it was undone."
-
-
-def _try_unfreezing(learn: Learner, epochs: int | None) -> str:
-    """Train everything, and keep that if it validates better. Returns what happened, in words."""
-    run, before = learn.run, _score(learn) if learn.validates else -math.inf
+def _second_stage(learn: Learner, known: list[str], epochs: int | None, is_asked: bool) -> str:
+    """Adapt the network, or say why not."""
+    run = learn.run
     kept = {fit.number for fit in run.fits_at(run.tree.head)}
-    tried = [fit for fit in run.records if fit.parent == run.fits[0].number][:1]
-    if any(fit.number not in kept for fit in tried):
-        return "Unfreezing was tried in this run, and undone."
-    epochs = epochs or min(10, max(3, math.ceil(_FEWEST_STEPS / learn.steps_per_epoch)))
-    for layer in learn.model.modules():
-        for weight in layer.parameters(recurse=False):
-            weight.requires_grad_(not isinstance(layer, nn.BatchNorm2d))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This fit has collapsed")
-        try:
-            learn.fit(epochs, one_cycle(_LR, pct_start=0.15), resume=learn.run_dir is not None)
-        except DivergenceError:
-            return _back_to_the_head(learn, "diverged")
-    if not learn.position.finished:
-        return "Unfreezing was stopped. learn.resume() goes on, and learn.undo() goes back."
-    if not learn.validates:
-        return "The whole network was trained."
-    after, run = _score(learn), learn.run
-    if after <= before and run.fit and run.tree.stretches[run.fit.end.stretch].redone:
-        return f"Unfreezing gave {after:.1%}, and you chose to keep it."
-    if after > before:
-        learn.calibrate()
-        return f"Unfreezing raised that to {after:.1%}, and is kept."
-    return _back_to_the_head(learn, f"gave {after:.1%}")
+    tried = [fit for fit in run.records if fit.parent == run.fits[0].number and is_adapting(fit)]
+    if tried and tried[0].number not in kept and tried[0].status != "stopped":
+        return "Adapting was tried in this run, and undone."
+    if not (is_asked or tried):
+        why = "the run went on without" if run.is_behind else _why_not_adapt(learn, known)
+        if why:
+            return f"The network is not adapted: {why}. unfreeze=True asks for it."
+    return adapt(learn, epochs, resume=learn.run_dir is not None)
+
+
+def _earlier_answers(learn: Learner, known: list[str]) -> Predictions | None:
+    """Those of the export that it starts from, where that knows the class and not the image."""
+    if not (known and learn.validates and len(learn.data.valid.indices)) or learn.data.multi_label:
+        return None
+    found = validation_of(learn)
+    is_known = torch.tensor([name in known for name in found.classes])
+    found.logits[:, ~is_known] = -math.inf
+    rows = is_known[found.true_labels()] & torch.tensor(
+        [p not in found.leaked for p in found.paths or ()]
+    )
+    return found.where(rows) if rows.any() else None
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #22d60808
 def _reopens_corrected(learn: Learner, error: ResumeError) -> bool:
@@ -132,16 +111,16 @@ def fine_tune(
     """A trained, calibrated Learner from pretrained weights. Each class counts the same.
 
     Args:
-        folder_or_data: Class folders, or an `ImageData`. That is used as it is, except that
-            ImageNet's `mean` and `std` give way to the model's.
+        folder_or_data: Class folders, a table of labels as for `ImageData.from_csv`, or an
+            `ImageData`. Of that, the options that you left at their defaults become the model's.
         model: A timm name, a Hugging Face id, a folder with either kind of model, or one of our
             exports. The default has the Apache 2.0 licence, and downloads 88 MB once.
         seed: Decides the folds, the batches and the augmentation. The split is the data's own.
         run_dir: A folder for the run. A second call takes up what is saved there.
-        unfreeze: Whether to try training the whole network after the head. "auto" does where
-            that is likely to pay. It is kept only if it validates better.
+        unfreeze: Whether to adapt the network after the head, with LoRA. "auto" does unless the
+            head leaves little to gain. It is undone if it validates worse.
         epochs: Of that second stage. By default 3 to 10, more for fewer images.
-        data_options: For a folder: options of `ImageData.from_folder`, in place of the model's.
+        data_options: For a folder or a table: options of its `ImageData`, in place of the model's.
         precision, progress, device: As for `Learner`.
 
     Example:
@@ -164,13 +143,12 @@ def fine_tune(
         raise ValueError("data_options are for a folder. Give them to the ImageData instead.")
     else:
         data = backbone.suited(folder_or_data)
-        said = f"learn.data has the mean and std that {model} expects: {data.stats}."
-        notes = [] if data is folder_or_data else [said]
+        notes = [f"learn.data is prepared for {model}. {data}"]
     if backbone.export:
         backbone.export.warn_if_unrecorded(data)
     with preserve_rng():
         seed_everything(seed)
-        network = backbone.build(data.classes, data.options.size, median_side(data))
+        network = backbone.build(data.classes, data.options.size)
     learn = Learner(
         network,
         data,
@@ -191,11 +169,13 @@ def fine_tune(
 
     for note in notes + [note for note in learn.data.notes if note not in data.notes]:
         say(note)
+    known = backbone.export.classes if backbone.export else []
+    earlier = _earlier_answers(learn, known) if progress else None
     try:
         learn.fit_head(resume="strict" if run_dir else False)
     except ResumeError as error:
         if _reopens_corrected(learn, error):
-            say(f"The run is taken up where it was left: {_in_words(learn)}.")
+            say(f"The run is taken up where it was left: {learn.run.scores}.")
             return learn
         found = "\n- ".join(error.lines)
         raise ValueError(
@@ -203,16 +183,23 @@ def fine_tune(
             "Choose another run_dir: the images need not be embedded again. Or get that run "
             "back, with the labels that it had, from itk.Run.open(run_dir).learner()."
         ) from None
-    if learn.validates:
-        say(f"The head alone: {_in_words(learn)}.")
-    else:
+    if not learn.position.finished:
+        return learn
+    if not learn.validates:
         warn("There are no validation images, so the result is unchecked. See learn.data.")
-    if unfreeze is True or (unfreeze and (epochs or (learn.validates and _may_pay(learn)))):
-        say(_try_unfreezing(learn, epochs))
+    elif progress and unfreeze:
+        say(f"The head alone: {validation_of(learn).accuracy_text()}.")
+    if unfreeze:
+        say(_second_stage(learn, known, epochs, is_asked=unfreeze is True or bool(epochs)))
     # A fit that asked to resume will be called for again. Any other would be left behind.
     run = learn.run
     later = run.fits_at(run.tree.head)[len(run.fits) :]
     if run.is_behind and not (later and later[0].start.resumable):
         learn.reopen()
         say(f"The run went on from there, and is taken up where it was left: {learn.run.fit}.")
+    if progress and learn.position.finished:
+        for sentence in assess(learn):
+            say(sentence)
+        if earlier:
+            say(f"Against {Path(model).name}: {validation_of(learn).against(earlier)}.")
     return learn

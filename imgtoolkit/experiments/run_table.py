@@ -19,7 +19,7 @@ import pandas as pd
 
 from ..core.arguments import nearest_hint
 from ..core.files import CheckpointError, StrPath
-from ..engine.metrics import is_share
+from ..engine.intervals import score_text
 from .run import Run
 from ..runs.reading import read_record
 from ..runs.tree import FitRecord
@@ -157,8 +157,11 @@ class RunTable:
         for column in dict.fromkeys(
             name for run in self.runs for name in run.scores | _best_scores(run)
         ):
-            if is_share(column, shown[column].max()):
-                shown[column] = shown[column].map("{:.1%}".format, na_action="ignore")
+            counts = (run.scores.counts.get(column.removeprefix("best ")) for run in self.runs)
+            shown[column] = [
+                "" if pd.isna(value) else score_text(column, value, count, short=True)
+                for value, count in zip(shown[column], counts, strict=True)
+            ]
         for column in ("started", "saved"):
             shown[column] = shown[column].dt.strftime("%Y-%m-%d %H:%M")
         shown = shown if shown["note"].any() else shown.drop(columns="note")

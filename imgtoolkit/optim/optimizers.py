@@ -21,13 +21,14 @@ from torch.optim.optimizer import ParamsT
 
 from ..core.arguments import check_choice, check_number, nearest_hint
 from ..core.params import group_by_key
+from .lora import LoRA
 from .muon import Muon
 from .ranger import Ranger
 from .schedules import note_lr_scales, set_group
 
 # %% ../../nbs/optim/optimizers.ipynb #15f59c30
 OptimizerChoice = str | Optimizer | Callable[..., Optimizer]
-OPTIMIZER_NAMES = ("ranger", "adamw", "sgd", "muon")
+OPTIMIZER_NAMES = ("ranger", "adamw", "sgd", "muon", "lora")
 DEFAULT_WEIGHT_DECAY = 0.01
 
 
@@ -93,6 +94,8 @@ def _named_optimizer(name: str, model: nn.Module, groups: list[dict[str, Any]]) 
         )
         return Muon(list(split))
     fused = all(p.is_cuda for p in model.parameters()) or None
+    if name == "lora":
+        return LoRA(groups, model, betas=(0.9, 0.99))
     return Ranger(groups) if name == "ranger" else AdamW(groups, betas=(0.9, 0.99), fused=fused)
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from ..core.progress import running_cell
+from ..engine.intervals import Scores
 from ..engine.metrics import RESERVED_NAMES
 from ..engine.readings import LayerReading, readings_table
 from ..viz.text import table_html
@@ -34,6 +35,24 @@ class History:
     logged: dict[str, dict[int, float]] = field(default_factory=dict)  # by name, then by step
     drawn_in: str | None = field(default=None, compare=False)  # the cell that has its live plot
     readings: dict[int, LayerReading] = field(default_factory=dict)  # by step
+    counts: dict[int, dict[str, int]] = field(default_factory=dict)  # of accuracies, by row
+
+    def add_epoch(self, row: dict[str, float], counts: dict[str, int]) -> None:
+        """Add a row, whose accuracies are shares of so many samples."""
+        self.counts[len(self.epoch_rows)] = counts
+        self.epoch_rows.append(row)
+
+    def scores(self, index: int = -1) -> Scores:
+        """The losses and metrics in a row."""
+        row = self.epoch_rows[index := index % len(self.epoch_rows)]
+        scores = {name: value for name, value in row.items() if name not in ("epoch", "seconds")}
+        return Scores(scores, self.counts.get(index))
+
+    def readable(self) -> pd.DataFrame:
+        """`frame`, with each accuracy as text that has its count and its 95% interval."""
+        frame, counted = self.frame, {name for row in [*self.counts.values()] for name in row}
+        texts = [self.scores(index).texts(short=True) for index in range(len(frame))]
+        return frame.assign(**{name: [row.get(name, "") for row in texts] for name in counted})
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -70,7 +89,8 @@ class History:
         """A history that later training does not add to."""
         logged = {name: dict(values) for name, values in self.logged.items()}
         rows = [dict(row) for row in self.epoch_rows]
-        return History(rows, list(self.step_rows), logged, readings=dict(self.readings))
+        readings, counts = dict(self.readings), dict(self.counts)
+        return History(rows, list(self.step_rows), logged, readings=readings, counts=counts)
 
     def chunk(self, epoch: int, step: int) -> Chunk:
         """The rows from these two indices on."""
@@ -79,6 +99,7 @@ class History:
         return ({"layers": readings} if readings else {}) | {
             "from": [epoch, step],
             "epochs": [dict(row) for row in self.epoch_rows[epoch:]],
+            "counts": [self.counts.get(i, {}) for i in range(epoch, len(self.epoch_rows))],
             "steps": self.step_rows[step:],
             "logged": {
                 name: [(i, values[i]) for i in steps if i in values]
@@ -92,6 +113,7 @@ class History:
             for step in range(steps, len(self.step_rows)):
                 values.pop(step, None)
         self.readings = {step: row for step, row in self.readings.items() if step < steps}
+        self.counts = {index: row for index, row in self.counts.items() if index < epochs}
         del self.epoch_rows[epochs:], self.step_rows[steps:]
         lost = {"train_loss": math.nan, "seconds": math.nan}
         self.epoch_rows += [{"epoch": i + 1} | lost for i in range(len(self.epoch_rows), epochs)]
@@ -100,6 +122,7 @@ class History:
     def splice(self, chunk: Chunk) -> None:
         """Put a chunk's rows in their place, and drop any after them."""
         self.resize(*chunk["from"])
+        self.counts |= enumerate(chunk.get("counts", ()), len(self.epoch_rows))
         self.epoch_rows += map(dict, chunk["epochs"])
         self.step_rows += map(tuple, chunk["steps"])
         for name, values in chunk["logged"].items():
@@ -136,10 +159,10 @@ class History:
 
         png = to_png(self.plot(last_epoch=last_epoch))
         plot = png_tag(png, "Loss, learning rate and metrics by epoch")
-        return plot + (table_html(self.frame, max_rows=12) if self.epoch_rows else "")
+        return plot + (table_html(self.readable(), max_rows=12) if self.epoch_rows else "")
 
     def _repr_html_(self) -> str:
         return "<span></span>" if self.drawn_in and self.drawn_in == running_cell() else self.html()
 
     def __repr__(self) -> str:
-        return str(self.frame.to_string(index=False))
+        return str(self.readable().to_string(index=False))

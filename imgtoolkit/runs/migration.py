@@ -36,7 +36,7 @@ from ..optim.schedule_code import parse_schedule
 from ..optim.schedules import Schedule
 from .checkpoint import State, read_checkpoint
 from .history import STEP_COLUMNS, Chunk, History
-from .record import RunRecord, scores_of
+from .record import RunRecord
 from .tree import Best, Collapse, FitStart, Parts, Point, Stretch, Tree
 
 # %% ../../nbs/runs/migration.ipynb #5aca507d
@@ -123,7 +123,9 @@ def name_of_best(run: RunRecord, kind: str, row: dict[str, float]) -> str:
     ]
     losses = {n: run.history_at(tree.tip(n)).epoch_rows[epoch - 1]["train_loss"] for n in spanning}
     for number in sorted(losses, key=lambda number: losses[number] != row["train_loss"])[:1]:
-        names = [name for name in scores_of(row) if name != "train_loss"] or ["train_loss"]
+        names = [name for name in row if name not in ("epoch", "train_loss", "seconds")] or [
+            "train_loss"
+        ]
         best = Best(kind, epoch, column := names[kind == "best_metric"], row[column])
         stretch = tree.stretches[number]
         stretch.bests = sorted({*stretch.bests, best}, key=lambda b: b.epoch)
@@ -182,7 +184,7 @@ def _tree_of_v1(
         fit |= {"settings": _flat(settings), "setup": _setup(settings), "plans": [vars(plan)]}
         fit |= {"position": vars(at), "first_epoch": first_epoch, "first_step": first_step}
         first_epoch += at.epoch
-        scores = scores_of(rows[first_epoch - 1]) if at.epoch else {}
+        scores = dict(history.scores(first_epoch - 1)) if at.epoch else {}
         records.append(fit | {"started": date, "saved": date, "scores": scores})
     return tree_of_v2({"fits": records, "head": len(records) - 1})
 

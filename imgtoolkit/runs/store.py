@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..core.distributed import on_first_rank
 from ..core.files import StrPath
+from ..engine.intervals import Scores
 from ..optim.plans import Position, Rates
 from ..optim.schedule_code import parse_schedule
 from .budget import worth_keeping
@@ -28,7 +29,7 @@ from .checkpoint import RUN_VERSION, State
 from .folder import RunFolder
 from .history import History
 from .reading import TREE, read_config, read_record
-from .record import RunRecord, scores_of
+from .record import RunRecord
 from .split import read_split, trained_digests
 from .tree import Best, Collapse, FitRecord, FitStart, Point, Stretch, Tree, now
 
@@ -299,7 +300,8 @@ class RunStore:
         if rates:
             at.epochs, at.finished = rates.plan.epochs, False
         forked = Stretch(fit.number, fit.end, [rates.plan] if rates else [], at, old.machine)
-        forked.scores, forked.moved = fit.scores, (self.state or {}).get("moved", fit.moved)
+        forked.note_scores(fit.scores)
+        forked.moved = (self.state or {}).get("moved", fit.moved)
         if old.collapse and old.collapse.step <= fit.first_step + at.step:
             forked.collapse = old.collapse
         self._grow(forked, rates)
@@ -343,7 +345,7 @@ class RunStore:
             self._saved_rows, self.redo = self._rows, []
             stretch.calibrated = False
         stretch.position, stretch.saved, stretch.moved = replace(at), now(), state.get("moved", {})
-        stretch.scores = scores_of(history.epoch_rows[-1]) if at.epoch else {}
+        stretch.note_scores(history.scores() if at.epoch else Scores({}))
         run.head, self.state = self.tree.tip(run.head.stretch), state
         if then:
             self.fork(then)
@@ -481,7 +483,8 @@ class RunStore:
             del tree.stretches[end.stretch + 1 :]
             del tree.fits[max(stretch.fit for stretch in tree.stretches) + 1 :]
             last.plans = [plan for plan in last.plans if plan.start <= end.place]
-            last.position, last.scores, last.diverged = fit.position, fit.scores, None
+            last.position, last.diverged = fit.position, None
+            last.note_scores(fit.scores)
             last.collapse, last.calibrated = fit.collapse, fit.calibrated
             tree.head, tree.redo = end, []
             chunks = [chunk for chunk in self.record.chunks if chunk.get("fit", 0) <= end.stretch]

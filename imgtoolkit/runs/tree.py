@@ -13,6 +13,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from ..core.describe import Description
+from ..engine.intervals import Scores
 from ..optim.plans import Plan, Position
 from ..optim.schedule_code import parse_schedule
 
@@ -133,6 +134,11 @@ class Stretch:
     collapse: Collapse | None = None
     calibrated: bool = False
     redone: bool = False  # whether the user has returned to it
+    counts: dict[str, int] = field(default_factory=dict)  # of the samples behind its accuracies
+
+    def note_scores(self, scores: Scores) -> None:
+        """Keep those of its last epoch."""
+        self.scores, self.counts = dict(scores), scores.counts
 
 # %% ../../nbs/runs/tree.ipynb #8831bf66
 @dataclass
@@ -257,7 +263,7 @@ class FitRecord:
     status: str
     concern: str | None
     collapse: Collapse | None
-    scores: dict[str, float]
+    scores: Scores
     saved: str
     machine: dict[str, str]
     notes: list[str]

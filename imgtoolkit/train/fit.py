@@ -32,6 +32,7 @@ from ..core.progress import Timer
 from ..core.rng import seed_everything, set_rng_state
 from ..core.state import cpu_copy, state_digest
 from ..data.loading.loader import ImageLoader
+from ..engine.intervals import Scores
 from ..engine.metrics import direction
 from ..optim.plans import Position, RateDriver, Rates, plan_schedule
 from ..optim.ranger import Ranger
@@ -139,7 +140,8 @@ class Loop:
         self._collapse: Collapse | None = None
         classes = 2 if setup.multi_label else setup.data.head_size or 1
         self._guess = math.log(classes) if setup.own_loss is None else -math.inf
-        continues_task = earlier and _same_task(earlier[-1].start, start)
+        is_afresh = setup.options.solve_head  # its loss begins as a guess's
+        continues_task = earlier and not is_afresh and _same_task(earlier[-1].start, start)
         self._task = earlier[-1].first_epoch if continues_task else start.first_epoch
 
     def begin(self) -> None:
@@ -259,12 +261,12 @@ class Loop:
         is_nth = (at.epoch + 1) % setup.options.validate_every == 0
         is_due = is_last or is_nth or not setup.validates
         with self.hooks.evaluating() if is_due else nullcontext():
-            scores, columns = self._validate() if is_due else ({}, {})
+            scores, columns = self._validate() if is_due else (Scores({}), {})
             row |= scores | logged | {"seconds": at.seconds + timer()}
             if self.store.folder:
                 self.store.keep_if_best(row, columns, partial(weights_of, setup))
         self.is_between_steps = False
-        history.epoch_rows.append(row)
+        history.add_epoch(row, scores.counts)
         self.driver.after_epoch(row.get("valid_loss"))
         self.at = Position(
             at.epochs, at.batches, at.epoch + 1, 0, is_last, step=at.step, step_at_epoch=at.step
@@ -278,21 +280,21 @@ class Loop:
         self.hooks.call(self.call.displays, "after_epoch")
         return stop
 
-    def validation_scores(self) -> dict[str, Any]:
+    def validation_scores(self) -> Scores:
         """The loss and the metrics of the model as it is."""
         return self.setup.evaluate(self.setup.data.valid)
 
-    def _validate(self) -> tuple[dict[str, float], Columns]:
+    def _validate(self) -> tuple[Scores, Columns]:
         """The scores, and which of them decide the best weights."""
         if not self.setup.validates:
-            return {}, {"best_loss": ("train_loss", -1)}
+            return Scores({}), {"best_loss": ("train_loss", -1)}
         scores, columns = self.validation_scores(), {"best_loss": ("valid_loss", -1)}
         scores.pop("loaders", None)
         if not math.isfinite(loss := scores.pop("loss")):
             raise DivergenceError(f"The validation loss is {loss} after")
         if name := next(iter(scores), None):
             columns["best_metric"] = (name, direction(name, self.setup.options.metric_mode))
-        return {"valid_loss": loss} | scores, columns
+        return Scores({"valid_loss": loss} | scores, scores.counts), columns
 
     # Between steps
 

@@ -40,11 +40,11 @@ from ..deploy.classifier import check_export_path, export_classifier
 from ..diagram.values import LayerValues
 from ..engine.calibration import fit_temperature
 from ..engine.engine import Engine
+from ..engine.intervals import Scores
 from ..engine.losses import Loss
 from ..engine.metrics import MetricChoice
 from ..engine.predictions import Predictions
 from ..engine.step import Step
-from ..models.heads import find_head
 from ..optim.optimizers import OptimizerChoice
 from ..optim.plans import HEAD_PLAN, Position, ScheduleChoice
 from ..optim.schedules import Curve, flat_then_cosine, one_cycle
@@ -96,6 +96,7 @@ class Learner:
         loss: A function of outputs and targets that returns the batch's mean. The parameters of a
             module are trained too. By default cross-entropy, or BCE for multi-label data.
         optimizer: "ranger", "adamw", "sgd", "muon", a function of the parameters, or an optimiser.
+            "lora" is AdamW that also trains the frozen layers, through low-rank adapters.
         metrics: Names such as "accuracy", "top5" and "f1_macro", functions of all the logits and
             targets, or a dict of either. The first one decides the best weights.
         callbacks: `Callback`s for every fit.
@@ -441,12 +442,6 @@ class Learner:
         Example:
             >>> history = learn.fit_head()
         """
-        data = self._setup.data
-        if data.image_data is None or not isinstance(data.valid, ImageLoader | None):
-            raise TypeError(
-                "fit_head needs an ImageData with its own loaders. With others, use fit."
-            )
-        find_head(self.model)
         call = self._call((), None, None)
         # One epoch of one step makes no plot.
         plain = [TextProgress(False) if isinstance(c, LiveProgress) else c for c in call.displays]
@@ -650,8 +645,8 @@ class Learner:
             return self.data.loader_for(source)
         return source.valid if isinstance(source, ImageData) else source
 
-    def evaluate(self, loaders: Any = None) -> dict[str, Any]:
-        """The loss and the metrics. Classes are matched to the model's by name.
+    def evaluate(self, loaders: Any = None) -> Scores:
+        """A dict of the loss and the metrics. Classes are matched to the model's by name.
 
         If some of the images were trained on, or are related to those, each metric is also given
         without them, as "accuracy_without_leaks".

@@ -37,6 +37,8 @@ class Options:
         mixup, cutmix: The alpha of the Beta distribution that blends two images; 0 is off.
         ema: The decay of a moving average of the weights, such as 0.99, which validation, the best
             weights, `predict` and `export` then use.
+        solve_head: Whether each fit starts the head from zero, and ends by solving for it as
+            `fit_head` does. That makes a pretrained network learn features for the task.
         precision: "fp32", "bf16" or "fp16". "auto" is the fastest that the hardware has.
         compile: Whether to use `torch.compile`, which pays in long runs.
         watch: Whether to record each layer's activations, dead units, gradient and update at some
@@ -60,6 +62,7 @@ class Options:
     mixup: float = 0.0
     cutmix: float = 0.0
     ema: float | None = None
+    solve_head: bool = False
     precision: str = field(default="auto", metadata=_FREE)  # what it settles on is compared
     compile: bool = field(default=False, metadata=_FREE)
     watch: bool = field(default=False, metadata=_FREE)
@@ -82,6 +85,9 @@ class Options:
         check_choice("metric_mode", self.metric_mode, ("min", "max", None))
         check_choice("watch", self.watch, (True, False))
         check_choice("balance", self.balance, (True, False))
+        check_choice("solve_head", self.solve_head, (True, False))
+        if self.solve_head and self.ema:
+            raise ValueError("solve_head is for the last weights, not an average. Leave ema out.")
         check_choice("multi_label", self.multi_label, (True, False, None))
         scales = dict(self.lr_scales or {})
         for pattern, scale in scales.items():

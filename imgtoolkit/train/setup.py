@@ -25,12 +25,15 @@ from ..core.distributed import gather
 from ..core.params import frozen_prefixes
 from ..core.rng import own_rng
 from ..data.image_data import ImageData
+from ..data.loading.loader import ImageLoader
 from ..engine.engine import Engine, Workload
 from ..engine.epochs import ResumableLoader
 from ..engine.evaluation import Predictor
+from ..engine.intervals import Scores
 from ..engine.labels import class_names, count_labels, judge_multi_label
 from ..engine.losses import ClassificationLoss, Loss, balancing_weights, loss_parameters
 from ..engine.metrics import Metric, MetricChoice, resolve_metrics
+from ..models.heads import find_head
 from ..optim.optimizers import OPTIMIZER_NAMES, OptimizerChoice, make_optimizer
 from ..runs.split import as_cells
 from ..runs.tree import Parts
@@ -163,10 +166,21 @@ class Setup:
             raise ValueError("balance weights the default loss. Give your own loss its weights.")
         if isinstance(self.optimizer_choice, str):
             check_choice("optimizer", self.optimizer_choice, OPTIMIZER_NAMES)
+        if self.optimizer_choice == "lora" and settings.compile:
+            raise ValueError("A compiled model would not run lora's hooks. Leave compile out.")
         if self.metric_choice is not None:
             resolve_metrics(self.metric_choice)
         if isinstance(self.own_loss, nn.Module):
             self.own_loss.to(self.engine.device)
+
+    def check_head_can_be_solved(self) -> None:
+        """Raise unless the model has a head, and the data has images whose features can be kept."""
+        if self.data.image_data is None or not isinstance(self.data.valid, ImageLoader | None):
+            raise TypeError(
+                "Solving for the head needs an ImageData with its own loaders. "
+                "With others, use fit, with learn.solve_head = False."
+            )
+        find_head(self.engine.model)
 
     def set_options(self, **options: Any) -> None:
         """Change some of the options; or, if they are refused, none."""
@@ -225,13 +239,15 @@ class Setup:
         """What predicts and scores."""
         return Predictor(self.engine, self.data.classes, self.multi_label, self.trained)
 
-    def evaluate(self, loaders: Any) -> dict[str, Any]:
+    def evaluate(self, loaders: Any) -> Scores:
         """The scores of a loader; for a list, of the whole, with each one's under "loaders"."""
         # A list of batches is itself a loader.
         is_several = isinstance(loaders, list | tuple) and loaders and not _is_batch(loaders[0])
         listed = loaders if is_several else [[] if loaders is None else loaders]
         scores = self.predictor.evaluate(listed, self.loss, self.metrics)
-        return {name: value for name, value in scores.items() if is_several or name != "loaders"}
+        if not is_several:
+            del scores["loaders"]
+        return scores
 
     def own_rng(self) -> AbstractContextManager[None]:
         """A block with random numbers of its own. Compiled code cannot be given them."""

@@ -51,6 +51,8 @@ def start_fit(
         jobs.deferred_interrupt(_INTERRUPTED),
         setup.hooks.using(call.callbacks),
     ):
+        if choice is HEAD_PLAN or setup.options.solve_head:
+            setup.check_head_can_be_solved()
         at, current = Position(epochs, setup.count_batches()), store.record.fit
         with setup.training():
             pass  # a model that cannot train is refused before anything is written

@@ -26,7 +26,7 @@ from ..runs.store import RunStore
 from ..runs.tree import FitRecord, FitStart, Point, Values
 from .callbacks.base import Callback, LearnerView
 from .fit import Call, Loop
-from .head_fit import HeadLoop
+from .head_fit import HeadLoop, SolvingLoop
 from .held_out import Known
 from .jobs import Jobs
 from .options import SHAPING
@@ -274,7 +274,8 @@ class Timeline:
     ) -> Iterator[Loop]:
         setup, store = self.setup, self.store
         driver.follow(*rates)
-        kind = HeadLoop if rates.plan == HEAD_PLAN else Loop
+        kind: type[Loop] = SolvingLoop if setup.options.solve_head else Loop
+        kind = HeadLoop if rates.plan == HEAD_PLAN else kind
         loop = kind(setup, store, self.jobs, self.known, driver, call, start, at)
         if not call.repeats:
             self.known.warn_of_leak(store)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from ..engine.intervals import score_text
 from ..optim.plans import HEAD_PLAN
 from ..optim.schedules import Schedule
 from ..runs.tree import FitRecord, Point
@@ -17,7 +18,7 @@ from ..train.fit import DivergenceError
 from ..train.learner import Learner
 from ..viz.text import as_text_block, text_html
 from .jobs import kept
-from .status import change_text, is_worse, leading_score, score_text
+from .status import change_text, is_worse, leading_score
 
 # %% ../../nbs/widgets/attempts.ipynb #75a96366
 @dataclass

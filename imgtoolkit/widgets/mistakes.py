@@ -254,6 +254,7 @@ class MistakesView(LearnerPanel):
         text = f"The model {found.when}, on {count_of(len(found.value.frame), 'validation image')}."
         if (classes := len(found.value.classes)) > _MATRIX_CLASSES:
             text += f" The {_MATRIX_CLASSES} most confused of {classes:,} classes."
+        text += f" It has {found.value.predictions.accuracy_text()}."
         if running:
             return note_html(f"{text} Predicting again…")
         return note_html(text) + warning_html(self._doubt()) + warning_html(found.value.warning)

@@ -21,6 +21,7 @@ from ..data.corrections import Corrections, Decision, tally
 from ..data.image_data import ImageData
 from ..data.remarks import Remarks, some
 from ..deploy.classifier import check_export_path
+from ..engine.intervals import score_text
 from imgtoolkit.experiments.auditing import (
     audit,
     data_to_audit,
@@ -40,7 +41,6 @@ from imgtoolkit.widgets.status import (
     is_as_fitted,
     leading_score,
     run_state,
-    score_text,
     status_html,
 )
 from .view import Message, View, asset

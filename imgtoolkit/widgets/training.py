@@ -366,7 +366,7 @@ class TrainingView(LearnerPanel):
         if plan.is_asked_for or not tracks or any(track.steps["lr"].any() for track in tracks):
             results.append(plan_panes(plan, tracks, ahead=plan.is_asked_for)[0])
         self.view.draw(timeline(results, plan))
-        self.table.html = table_html(history.frame, max_rows=8) if history.epoch_rows else ""
+        self.table.html = table_html(history.readable(), max_rows=8) if history.epoch_rows else ""
 
     def _set_buttons(self, learn: Learner, plan: NextFit) -> None:
         self.job.redraw()

@@ -19,6 +19,7 @@ from ...core.params import group_by_key
 from ...core.rng import generators
 from ...core.state import preserve_model
 from ...engine.losses import loss_parameters
+from ...optim.lora import adapter_factors
 from .base import Callback, LearnerView
 
 # %% ../../../nbs/train/callbacks/options.ipynb #efb5e1a3
@@ -77,7 +78,7 @@ class Clipping(Callback):
     def after_backward(self, learn: LearnerView) -> None:
         if learn.grad_clip:
             weights = [*learn.model.parameters(), *loss_parameters(learn.loss, learn.model)]
-            nn.utils.clip_grad_norm_(weights, learn.grad_clip)
+            nn.utils.clip_grad_norm_(weights + adapter_factors(learn.optimizer), learn.grad_clip)
 
 # %% ../../../nbs/train/callbacks/options.ipynb #6e369672
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -77,7 +77,8 @@ class TextProgress(Callback):
 
     def after_epoch(self, learn: LearnerView) -> None:
         row, speed = learn.history.epoch_rows[-1], learn.speed
-        line = "  ".join(f"{name} {value:.4g}" for name, value in row.items())
+        scores = learn.history.scores().texts()
+        line = "  ".join(f"{name} {scores.get(name) or f'{x:.4g}'}" for name, x in row.items())
         if speed.images:
             line += f"  ({_throughput(speed)})"
         tqdm.write(line)
