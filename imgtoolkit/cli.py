@@ -162,12 +162,20 @@ def _train(args: argparse.Namespace) -> None:
 
 # %% ../nbs/cli.ipynb #be7384e2
 def _evaluate(args: argparse.Namespace) -> None:
-    print(itk.load_classifier(args.model, device=args.device).evaluate(args.folder))
+    from imgtoolkit.train.report import check_report_path, classifier_report, write_report
+
+    if args.report:  # now, and not after the work
+        check_report_path(Path(args.report).expanduser())
+    classifier = itk.load_classifier(args.model, device=args.device)
+    print(result := classifier.evaluate(args.folder))
+    if args.report:
+        page = classifier_report(classifier, result, Path(args.model), Path(args.folder))
+        print(f"Wrote {write_report(args.report, lambda: page)}")
 
 
 def _predict(args: argparse.Namespace) -> None:
     table = itk.load_classifier(args.model, device=args.device).predict(
-        args.paths, on_bad_file="skip", threshold=args.threshold
+        args.paths, on_bad_file="skip", threshold=args.threshold, unknown=args.unknown
     )
     if table.empty:
         raise ValueError("None of the files could be read as an image.")
@@ -227,7 +235,8 @@ def _parser() -> argparse.ArgumentParser:
     lab.set_defaults(run=_lab)
 
     train = commands.add_parser("train", help="train a classifier on a folder of images")
-    train.add_argument("folder", nargs="?", help="class folders (default: the built-in sample)")
+    about = "class folders; or, with --recipe pretrained, a table (default: the built-in sample)"
+    train.add_argument("folder", nargs="?", help=about)
     about = "pretrained suits up to a few thousand images (default: tour, from random weights)"
     train.add_argument("--recipe", choices=_RECIPES, default="tour", help=about)
     about = "an XResNet (default: xresnet18); with --recipe pretrained, a name, folder or export"
@@ -253,12 +262,15 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = commands.add_parser("evaluate", help="score a classifier, class by class")
     evaluate.add_argument("model", help="an exported classifier")
     evaluate.add_argument("folder", help="class folders")
+    evaluate.add_argument("--report", metavar="FILE", help="also write a page, as .html")
     evaluate.set_defaults(run=_evaluate)
 
     predict = commands.add_parser("predict", help="label images, as CSV on standard output")
     predict.add_argument("model", help="an exported classifier")
     predict.add_argument("paths", nargs="+", help="images or folders")
     predict.add_argument("--threshold", type=float, help='say "unsure" below this probability')
+    about = 'give the best class for an image unlike those of training too, and not "unknown"'
+    predict.add_argument("--no-unknown", dest="unknown", action="store_false", help=about)
     predict.set_defaults(run=_predict)
 
     doctor = commands.add_parser("doctor", help="check this machine, and time it, in a minute")

@@ -164,7 +164,7 @@ def test_the_better_stage_is_kept_and_a_second_call_repeats_nothing(export, tmp_
     for again in (call(), itk.Run.open(tmp_path / "run").learner()):
         assert same_weights(again.model, learn.model) and len(again.run.records) == 2
         assert again.temperature == learn.temperature != 1
-        assert next(again.model.parameters()).requires_grad == pays
+        assert again.solve_head == pays and not next(again.model.parameters()).requires_grad
 
 
 @pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")

@@ -24,7 +24,7 @@ import imgtoolkit as itk
 from imgtoolkit.data.loading.plan import centre_share
 from imgtoolkit.data.loading.preprocessing import describe_preprocessing, loader_from_description
 from imgtoolkit.deploy.card import pipeline_options
-from imgtoolkit.deploy.classifier import export_classifier
+from imgtoolkit.deploy.classifier import Shipment, export_classifier
 from imgtoolkit.deploy.onnx_file import preprocessing_nodes
 from imgtoolkit.deploy.weights_file import read_export
 
@@ -53,7 +53,7 @@ def exported(data, tmp_path_factory):
 
 
 def export(model, data, path, **options):
-    return export_classifier(model, data, "fp32", path, **options)
+    return export_classifier(Shipment(model, **options), data, path)
 
 
 def awkward_files(folder):

@@ -445,3 +445,16 @@ def test_a_branch_from_before_a_collapse_has_nothing_of_what_came_later():
     with pytest.warns(UserWarning, match="has collapsed"):
         other.resume()
     assert code == learn.code and "calibrate" not in code
+
+
+def test_weights_that_were_edited_by_hand_come_back_after_a_move():
+    learn = point_learner()
+    learn.fit(2, 0.01)
+    for away, back in [(learn.undo, learn.redo), (lambda: learn.rewind(1), learn.redo)]:
+        learn.model[4].bias.data += 1
+        edited = learn.model[4].bias.clone()
+        with pytest.warns(UserWarning, match=r"redo\(\) brings that edit back"):
+            away()
+        assert not torch.equal(learn.model[4].bias, edited)
+        back()
+        assert torch.equal(learn.model[4].bias, edited)

@@ -8,6 +8,7 @@ __all__ = ['NOTHING', 'Mistakes']
 # %% ../../nbs/analysis/mistakes.ipynb #cfee3962
 import os
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -73,7 +74,10 @@ class Mistakes:
         self.multi_label, self._root = predictions.multi_label, root
         check_head(predictions.logits, labels, None, ClassificationLoss())
         losses = torch.cat([_losses(*chunk) for chunk in in_chunks(predictions.logits, labels)])
-        frame = predictions.frame.assign(loss=losses.numpy())
+        by_best_class = (
+            predictions if predictions.known is None else replace(predictions, known=None)
+        )
+        frame = by_best_class.frame.assign(loss=losses.numpy())
         self.frame = frame.sort_values("loss", ascending=False, kind="stable", na_position="first")
         files = predictions.loader.paths if predictions.loader else ()
         in_order = isinstance(loader, DataLoader) and loader.batch_size is not None

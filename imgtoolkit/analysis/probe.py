@@ -87,7 +87,6 @@ class _Problem:
 
 # %% ../../nbs/analysis/probe.ipynb #1b17e220
 FOLDS = 5
-_LOGISTIC_FROM = 2000  # samples; the folds of fewer choose it by chance, or for timid answers
 _INVERSE_STRENGTHS = (1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 
 
@@ -194,7 +193,7 @@ def fit_probe(
     if not multi_label and prior is None and n > FOLDS:
         each = torch.stack([problem.discriminant(fold_rows, balance) for fold_rows in used])
         tried.append((problem.discriminant(folds >= 0, balance), _judge(problem, each, folds)))
-    if not tried or n >= _LOGISTIC_FROM:
+    if not tried or 2 * n >= features.shape[1]:  # fewer would choose it for its timid answers
         with torch.enable_grad():
             tried.append(_logistic(problem, folds, used))
     solution, trial = tried[-1 if 1.05 * tried[-1][1].brier <= tried[0][1].brier else 0]

@@ -20,6 +20,7 @@ from ..core.rng import preserve_rng
 from ..data.sources.downloads import list_sample
 from ..deploy.classifier import load_classifier
 from .report import Result
+from ..engine.intervals import score_text
 from ..experiments.fine_tuning import fine_tune
 from ..experiments.recipes import fast_recipe
 from ..models.hugging_face import quietly
@@ -115,8 +116,10 @@ def check_training(device: str) -> Result:
     """Whether one epoch on the sample, at half its size, learns."""
     options = {"size": 14, "batch_size": 64, "device": device}
     recipe = fast_recipe(list_sample().root, epochs=1, data_options=options, progress=False)
-    accuracy = recipe.fit().frame["accuracy"].iloc[-1]
-    said = f"{accuracy:.0%} right after one epoch in {recipe.learn.precision}"
+    accuracy = (scores := recipe.fit().scores())["accuracy"]
+    said = (
+        f"{scores.texts(short=True)['accuracy']} right after one epoch in {recipe.learn.precision}"
+    )
     if accuracy >= _LEAST_ACCURACY:
         return Result("PASS", said)
     return Result("FAIL", f"{said}; a sound device gets over {_LEAST_ACCURACY:.0%}")
@@ -151,9 +154,9 @@ def check_fine_tuning(device: str) -> Result:
         found = learn.predict()
         shipped = load_classifier(learn.export(Path(scratch, "model.onnx")), device="cpu")
         again = shipped.predict(learn.data.valid.paths)["label"]
-    accuracy = (found.frame["predicted"] == found.frame["label"]).mean()
+    accuracy, right = found.accuracy, score_text("accuracy", found.accuracy, len(found), short=True)
     apart = (again != found.frame["predicted"]).mean()
-    said = f"{accuracy:.0%} right in {learn.precision}; its ONNX export differs on {apart:.0%}"
+    said = f"{right} right in {learn.precision}; its ONNX export differs on {apart:.0%}"
     if accuracy >= _LEAST_TUNED and apart <= _MOST_APART:
         return Result("PASS", said)
     return Result("FAIL", f"{said}; a sound device gets over {_LEAST_TUNED:.0%}, and the same")

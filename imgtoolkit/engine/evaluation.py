@@ -8,6 +8,7 @@ __all__ = ['Metrics', 'Predictor']
 # %% ../../nbs/engine/evaluation.ipynb #951b934c
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import closing, nullcontext
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +22,7 @@ from ..data.adapters.combine import Chain, Map
 from ..data.loading.loader import ImageLoader
 from .engine import Engine
 from .epochs import ResumableLoader
+from .familiarity import Gauge
 from .intervals import Scores
 from .labels import class_names, files_in_order, renumbered
 from .leaks import WITHOUT_LEAKS, leaked_paths
@@ -114,6 +116,7 @@ class _Share:
     paths: list[str] | None
     loss_sum: float | None
     leaked: frozenset[str] = frozenset()
+    known: Tensor | None = None
 
 
 def _joined(shares: Sequence[_Share]) -> _Share:
@@ -124,8 +127,10 @@ def _joined(shares: Sequence[_Share]) -> _Share:
     targets = torch.cat([share.targets for share in shares])
     sums = [share.loss_sum for share in shares if share.loss_sum is not None]
     leaked = frozenset[str]().union(*(share.leaked for share in shares))
-    known = paths if len(paths) == len(logits) else None
-    return _Share(logits, targets, known, sum(sums) if sums else None, leaked)
+    files = paths if len(paths) == len(logits) else None
+    chances = [share.known for share in shares if share.known is not None]
+    known = torch.cat(chances) if chances else None
+    return _Share(logits, targets, files, sum(sums) if sums else None, leaked, known)
 
 
 def _is_labelled(loader: Any) -> bool:
@@ -154,20 +159,24 @@ class Predictor:
     classes: list[str] | None = None
     multi_label: bool = True  # what targets with a column per class are
     trained: frozenset[str] = frozenset()  # the short digests of the images that the model knows
+    gauge: Gauge | None = None  # of the images that are unlike those
 
     def _own_share(self, loader: Any, tta: bool, loss: Loss | None) -> _Share:
-        logits, targets, paths, losses = _Rows(), _Rows(), [], []
+        logits, targets, known, paths, losses = _Rows(), _Rows(), _Rows(), [], []
         real, seen = _real_samples(loader), 0
         batches = _known_batches(loader, self.engine.is_channels_last)
-        with self.engine.inference() as forward, closing(batches):
+        watching = self.gauge.watching(self.engine.model) if self.gauge else nullcontext(None)
+        with self.engine.inference() as forward, closing(batches), watching as chances:
             for batch, files, names in batches:
                 step = self.engine.place(batch)
                 if names and self.classes:
                     step.targets = renumbered(step.targets, names, self.classes)
                 scores = first_output(outputs := forward(step.inputs))
+                kept = len(scores) if real is None else max(0, min(len(scores), real - seen))
+                if chances:
+                    known.add(chances()[:kept])
                 if tta:
                     scores = (scores + first_output(forward(_flipped(step.inputs)))) / 2
-                kept = len(scores) if real is None else max(0, min(len(scores), real - seen))
                 if loss and not isinstance(outputs, Tensor):
                     losses.append(loss(outputs, step.targets) * kept)
                 logits.add(scores[:kept])
@@ -177,8 +186,9 @@ class Predictor:
         paths = paths or files_in_order(loader)
         # Summed on the CPU, since Apple's GPUs have no float64.
         loss_sum = float(torch.stack(losses).cpu().double().sum()) if losses else None
-        known, leaked = paths if len(paths) == seen else None, leaked_paths(loader, self.trained)
-        return _Share(logits.tensor(), targets.tensor(), known, loss_sum, leaked)
+        files, leaked = paths if len(paths) == seen else None, leaked_paths(loader, self.trained)
+        share = _Share(logits.tensor(), targets.tensor(), files, loss_sum, leaked)
+        return replace(share, known=known.tensor()) if self.gauge else share
 
     def _collect(self, loader: Any, tta: bool = False, loss: Loss | None = None) -> _Share:
         if isinstance(loader, ImageLoader) and loader.classes and self.classes:
@@ -197,9 +207,9 @@ class Predictor:
             place = {path: row for row, path in enumerate(loader.paths)}
             order = torch.tensor([place[path] for path in whole.paths]).argsort(stable=True)
             paths = [whole.paths[row] for row in order.tolist()]
-            return replace(
-                whole, logits=whole.logits[order], targets=whole.targets[order], paths=paths
-            )
+            logits, targets = whole.logits[order], whole.targets[order]
+            known = None if whole.known is None else whole.known[order]
+            return replace(whole, logits=logits, targets=targets, paths=paths, known=known)
         return whole
 
     def _named(self, share: _Share, labelled: bool = True) -> Predictions:
@@ -209,7 +219,13 @@ class Predictor:
         multi_label = self.multi_label and (share.targets.ndim == 2 or not labelled)
         targets = share.targets if labelled else None
         return Predictions(
-            share.logits, targets, classes, share.paths, multi_label, leaked=share.leaked
+            share.logits,
+            targets,
+            classes,
+            share.paths,
+            multi_label,
+            leaked=share.leaked,
+            known=share.known,
         )
 
     def predict(self, loader: Iterable[Any], *, tta: bool = False) -> Predictions:
@@ -245,6 +261,8 @@ class Predictor:
                 scores[name + ending] = float(metric(logits[rows], truth[rows]))
                 if is_accuracy(metric):
                     scores.counts[name + ending] = len(truth[rows])
+        if found.known is not None:
+            scores.unknown = int(found.is_unknown.sum())
         if scores.counts and logits.shape[1] > 1:
             scores.remark = found.recall_remark
         return scores
@@ -272,5 +290,6 @@ class Predictor:
             module.eval()
             shares = [self._collect(loader, loss=loss) for loader in loaders]
             each = [scores_of(share) for share in shares]
-            whole = each[0] if len(each) == 1 else scores_of(_joined(shares))
-        return Scores(whole | {"loaders": each}, whole.counts, whole.remark)
+            whole = copy(each[0]) if len(each) == 1 else scores_of(_joined(shares))
+        whole["loaders"] = each
+        return whole

@@ -34,13 +34,15 @@ def score_text(name: str, value: float, count: int | None = None, *, short: bool
 
 # %% ../../nbs/engine/intervals.ipynb #1f8654a2
 class Scores(dict[str, Any]):
-    """Scores by name. `counts` has the number of samples behind each that is a share of them."""
+    """Scores by name. `counts` has the number of samples behind each that is a share of them.
 
-    def __init__(
-        self, scores: Mapping[str, Any], counts: Mapping[str, int] | None = None, remark: str = ""
-    ) -> None:
+    `unknown` counts those that `predict` calls so, if the model can tell them.
+    """
+
+    def __init__(self, scores: Mapping[str, Any], counts: Mapping[str, int] | None = None) -> None:
         super().__init__(scores)
-        self.counts, self.remark = dict(counts or {}), remark
+        self.counts, self.remark = dict(counts or {}), ""
+        self.unknown: int | None = None
 
     def texts(self, *, short: bool = False) -> dict[str, str]:
         """Each score in words."""
@@ -52,6 +54,7 @@ class Scores(dict[str, Any]):
 
     def __repr__(self) -> str:
         said = [*(f"{name} {text}" for name, text in self.texts().items()), self.remark]
+        said += [] if self.unknown is None else [f"{self.unknown:,} unknown"]
         parts = (f"\nloader {i}: {part}" for i, part in enumerate(self.get("loaders", ())))
         return ", ".join(filter(None, said)) + "".join(parts)
 

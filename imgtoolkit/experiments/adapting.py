@@ -6,6 +6,7 @@
 __all__ = ['has_room_to_gain', 'gain_in_errors', 'GiveUp', 'is_adapting', 'adapt']
 
 # %% ../../nbs/experiments/adapting.ipynb #feaf31d7
+import glob
 import math
 import warnings
 from dataclasses import replace
@@ -21,6 +22,7 @@ from ..engine.calibration import fit_temperature
 from ..engine.intervals import interval
 from ..engine.metrics import right_rows
 from ..engine.predictions import Predictions
+from ..models.heads import find_heads, head_weights
 from ..optim.schedules import one_cycle
 from ..runs.tree import FitRecord
 from ..train.assessment import features_of, validation_of
@@ -73,7 +75,7 @@ class GiveUp(Callback):
                 learn.finish()
 
 # %% ../../nbs/experiments/adapting.ipynb #ed0fb424
-_LR, _FEWEST_STEPS = 1e-3, 90
+_LR, _FEWEST_STEPS, _WIDTH_AT_FULL_RATE = 1e-3, 90, 1200
 
 
 def is_adapting(fit: FitRecord) -> bool:
@@ -81,19 +83,25 @@ def is_adapting(fit: FitRecord) -> bool:
     return fit.start.parts.optimizer == "lora" and bool(fit.start.parts.options.get("solve_head"))
 
 
-def _switch(learn: Learner, on: bool) -> None:
-    learn.optimizer, learn.solve_head = "lora" if on else "adamw", on
-    learn.grad_clip = 1.0 if on else None
+def _switch_on(learn: Learner) -> None:
+    scale = round(min(30, _WIDTH_AT_FULL_RATE / head_weights(learn.model)[0].shape[1]), 2)
+    heads = dict.fromkeys(map(glob.escape, find_heads(learn.model)), scale)
+    learn.optimizer, learn.solve_head, learn.grad_clip = "lora", True, 1.0
+    learn.lr_scales = heads | learn.lr_scales | heads  # the first pattern that fits counts
 
 
 def _take_back(learn: Learner, outcome: str) -> str:
     learn.undo()
-    _switch(learn, False)
+    head_fit = learn.run.fits[-1].start.parts
+    learn.optimizer, learn.solve_head = "adamw", False
+    learn.grad_clip, learn.lr_scales = (head_fit.options[x] for x in ("grad_clip", "lr_scales"))
     return f"Adapting {outcome}, so the head alone is kept. learn.redo() takes it all the same."
 
 
 def _after_a_stop(learn: Learner, head: Predictions | None) -> str:
-    if not (head and learn.position.step and gain_in_errors(learn.predict(), head) > 0):
+    if not (
+        head and learn.position.step and gain_in_errors(learn.predict(unknown=False), head) > 0
+    ):
         return _take_back(learn, "was stopped before it paid") + " learn.resume() then goes on."
     learn.calibrate()
     return "Adapting was stopped. It is ahead of the head alone, and learn.resume() goes on."
@@ -104,7 +112,7 @@ def adapt(learn: Learner, epochs: int | None = None, *, resume: bool = False) ->
     head = validation_of(learn) if learn.validates else None
     epochs = epochs or min(10, max(3, math.ceil(_FEWEST_STEPS / learn.steps_per_epoch)))
     schedule, watch = one_cycle(_LR, 0.1, momentum=None), [GiveUp(head.accuracy)] if head else []
-    _switch(learn, True)
+    _switch_on(learn)
     fits = len(learn.run.fits)
     with warnings.catch_warnings():  # of what the verdict deals with
         warnings.filterwarnings("ignore", "This fit (has collapsed|is finished)|The weights have")

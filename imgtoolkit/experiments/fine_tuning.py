@@ -24,7 +24,7 @@ from ..data.remarks import some, warn
 from ..engine.predictions import Predictions
 from .adapting import adapt, has_room_to_gain, is_adapting
 from .backbones import DEFAULT_MODEL, Backbone
-from ..models.heads import head_weights, layer_groups, layerwise_lr_scales
+from ..models.heads import layer_groups, layerwise_lr_scales
 from ..train.assessment import assess, validation_of
 from ..train.learner import Learner
 from ..train.resume import ResumeError
@@ -40,10 +40,8 @@ def _lr_scales(model: nn.Module) -> dict[str, float]:
     """For a peak of 1e-3, of which the body gets a small part: it must not outrun its head."""
     scales, heads = layerwise_lr_scales(model, 0.1), layer_groups(model)[-1]
     body = 0.5 if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()) else 0.03
-    # Adam moves every weight alike, so the logits of a wide head would overshoot.
-    head = round(min(1, 1200 / head_weights(model)[0].shape[1]), 2)
     return {
-        prefix: head if f"{heads[0]}.".startswith(f"{prefix}.") else float(f"{scale * body:.3g}")
+        prefix: scale if f"{heads[0]}.".startswith(f"{prefix}.") else float(f"{scale * body:.3g}")
         for prefix, scale in scales.items()
     }
 

@@ -7,7 +7,7 @@ __all__ = ['import_timm', 'pretrained_options', 'pretrained_model']
 
 # %% ../../nbs/models/pretrained.ipynb #81bf342d
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from pickle import UnpicklingError
 from textwrap import shorten
@@ -22,7 +22,14 @@ from ..core.files import StrPath
 from ..core.rng import preserve_rng
 from ..core.state import preserve_modes
 from .heads import find_heads, head_weights, set_head
-from .hub import downloading, fetch, fetch_again, read_json
+from imgtoolkit.models.hub import (
+    downloading,
+    fetch,
+    fetch_again,
+    has_weights,
+    is_at_hand,
+    read_json,
+)
 from .hugging_face import load_transformers, transformers_options
 from .processors import PreprocessingError, framing_options
 
@@ -160,6 +167,18 @@ def _check_runs(model: nn.Module, size: tuple[int, int]) -> None:
             raise ValueError(f"it does not take images of {size[0]}×{size[1]} ({error})") from error
 
 
+def _origin(source: _Source) -> dict[str, str | None]:
+    """The name of the weights, and the licence that their configuration or model card states."""
+    licence = source.config.get("pretrained_cfg", {}).get("license")
+    if not licence and is_at_hand(source.name, "README.md"):
+        from huggingface_hub import metadata_load
+
+        with suppress(Exception):  # a card is free text, and the weights do without it
+            licence = (metadata_load(fetch(source.name, "README.md") or "") or {}).get("license")
+    name = Path(source.name).name if Path(source.name).is_dir() else source.name
+    return {"name": name, "licence": str(licence) if licence else None}
+
+
 def pretrained_model(
     name: StrPath,
     c_out: int,
@@ -188,8 +207,11 @@ def pretrained_model(
         if source.timm_name:
             model = _load_timm(source, c_out, size, timm_options)
         else:
-            settings = source.config | timm_options
+            settings, is_new = source.config | timm_options, not has_weights(source.name)
             model = load_transformers(source.name, settings, c_out, freeze=freeze)
+            with suppress(OSError):
+                if is_new:  # weights that are here already need no connection
+                    fetch(source.name, "README.md")
             if size:
                 _check_runs(model, _height_width(size))
     except (SafetensorError, UnpicklingError) as error:
@@ -202,6 +224,7 @@ def pretrained_model(
         may_be_size = size and (source.timm_name or "images of" in said)
         hint = " Its weights may fit only their own size: leave size= out." if may_be_size else ""
         raise ValueError(f"{name} cannot be used: {said}.{hint}") from error
+    vars(model)["_weights_origin"] = _origin(source)
     model.requires_grad_(not freeze)
     for head in find_heads(model).values():
         head.requires_grad_(True)

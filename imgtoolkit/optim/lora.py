@@ -65,8 +65,8 @@ class LoRA(AdamW):
 
     def _in_place(self, layers: list[Layer]) -> list[nn.Parameter]:
         """The factors, with their values from `state`, which is what gets saved and loaded."""
-        factors, state = adapter_factors(self), self.state
-        values: Any = state.get("factors") or _first_factors(layers)
+        factors = adapter_factors(self)
+        values = self.state.get("factors") or _first_factors(layers)  # type: ignore[call-overload]
         device = layers[0].weight.device
         has_moved = factors[0].device != device
         for factor, value in zip(factors, values, strict=True):

@@ -27,7 +27,7 @@ from ..optim.schedule_code import parse_schedule
 from .budget import worth_keeping
 from .checkpoint import RUN_VERSION, State
 from .folder import RunFolder
-from .history import History
+from .history import Chunk, History
 from .reading import TREE, read_config, read_record
 from .record import RunRecord
 from .split import read_split, trained_digests
@@ -133,9 +133,11 @@ class RunStore:
             tree, chunks, state, self.split = saved
             tree.note, tree.training = self.tree.note or tree.note, False
             tree.temperatures |= self.tree.temperatures
+            has_history = bool(chunks)
+            chunks = chunks + [chunk for chunk in self._gauges if chunk not in chunks]
             self.record = RunRecord(self.record.path, tree, None, chunks.copy, History())
             self.state, self.redo, self._held = None, [], {tree.state_name(tree.head): state}
-            if not chunks and any(stretch.position.step for stretch in tree.stretches):
+            if not has_history and any(stretch.position.step for stretch in tree.stretches):
                 warnings.warn(f"{self.record.path} has lost its history so far.", stacklevel=2)
 
     def adopt(self, *, mend: bool) -> None:
@@ -423,15 +425,27 @@ class RunStore:
         self.tree.note = note
         self._tell_readers()
 
-    def note_temperature(self, weights: str, temperature: float) -> None:
-        """Keep the temperature of the weights with this digest."""
-        self.tree.temperatures[weights] = temperature
+    @property
+    def _gauges(self) -> list[Chunk]:
+        return [chunk for chunk in self.record.chunks if "familiarity" in chunk]
 
-    def note_calibration(self, weights: str, temperature: float, *, of_fit: bool) -> None:
+    def familiarity(self, weights: str) -> str | None:
+        """What tells unknown images, for the weights with this digest, as text."""
+        return {chunk["weights"]: chunk["familiarity"] for chunk in self._gauges}.get(weights)
+
+    def note_temperature(self, weights: str, temperature: float, familiarity: str | None) -> None:
+        """Keep the calibration of the weights with this digest."""
+        self.tree.temperatures[weights] = temperature
+        if familiarity != self.familiarity(weights):  # in the log, since config.json is for people
+            self.record.chunks.append({"weights": weights, "familiarity": familiarity})
+
+    def note_calibration(
+        self, weights: str, temperature: float, familiarity: str | None, *, of_fit: bool
+    ) -> None:
         """Save one that `learn.calibrate` found, for the weights `of_fit` or for others."""
-        is_new = self.tree.temperatures.get(weights) != temperature
-        self.note_temperature(weights, temperature)
-        if is_new and (end := self.base):
+        before = self.tree.temperatures.get(weights), self.familiarity(weights)
+        self.note_temperature(weights, temperature, familiarity)
+        if before != (temperature, familiarity) and (end := self.base):
             self.tree.stretches[end.stretch].calibrated |= of_fit
             self._tell_readers()
 
@@ -441,6 +455,7 @@ class RunStore:
             with self.claimed():
                 self.tree.serial += 1
                 self.on_disk(lambda folder: folder.write_config(self._as_saved))
+                self.on_disk(lambda folder: folder.write_log(self.record.chunks))
 
     # Copies
 
@@ -477,6 +492,7 @@ class RunStore:
         """A store of its own with the run as it stood at `point`. Nothing is written."""
         twin, end = RunStore(run_dir, self.tree.note), self.tree.base(point)
         twin.tree.temperatures, twin.split = dict(self.tree.temperatures), self.split
+        twin.record.chunks += self._gauges
         if end:
             fit, tree = replace(self.record, running=None).fit_at(end), copy.deepcopy(self.tree)
             last = tree.stretches[end.stretch]

@@ -10,7 +10,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -36,10 +36,11 @@ from ..core.progress import in_notebook, running_cell
 from ..core.state import state_digest
 from ..data.image_data import ImageData
 from ..data.loading.loader import ImageLoader
-from ..deploy.classifier import check_export_path, export_classifier
+from ..deploy.classifier import Shipment, check_export_path, export_classifier
 from ..diagram.values import LayerValues
 from ..engine.calibration import fit_temperature
 from ..engine.engine import Engine
+from ..engine.familiarity import Familiarity
 from ..engine.intervals import Scores
 from ..engine.losses import Loss
 from ..engine.metrics import MetricChoice
@@ -59,10 +60,12 @@ from .callbacks.options import checksum
 from .callbacks.progress import LiveProgress, TextProgress, default_progress
 from .checking import check, why_not_to_ship
 from .fit import Call
+from .head_fit import familiarity_of
 from .jobs import Speed, Task
 from .lr_find.finder import Finder, SweepProgress, check_sweep
 from .lr_find.sweep import Sweep
 from .options import DEFAULTS, Options
+from .report import learner_report, write_report
 from .setup import Setup, TrainingData, loaders_of
 from .starting import resume_fit, start_fit
 from .state import why_withheld
@@ -649,7 +652,8 @@ class Learner:
         """A dict of the loss and the metrics. Classes are matched to the model's by name.
 
         If some of the images were trained on, or are related to those, each metric is also given
-        without them, as "accuracy_without_leaks".
+        without them, as "accuracy_without_leaks". Every image is scored by its best class, and
+        after a calibration `.unknown` counts those that `predict` would call so.
 
         Args:
             loaders: A loader, or a folder of class folders; by default the validation data. A list
@@ -660,12 +664,17 @@ class Learner:
         """
         with self.evaluating(), self._setup.own_rng():
             self._setup.warn_of_guess()
-            if isinstance(loaders, list | tuple):
-                return self._setup.evaluate([self._loader(source) for source in loaders])
-            return self._setup.evaluate(self._loader(loaders))
+            is_several = isinstance(loaders, list | tuple)
+            chosen = [*map(self._loader, loaders)] if is_several else self._loader(loaders)
+            return self._setup.evaluate(chosen, self._familiarity())
 
     def predict(
-        self, source: Any = None, *, tta: bool = False, threshold: float | None = None
+        self,
+        source: Any = None,
+        *,
+        tta: bool = False,
+        threshold: float | None = None,
+        unknown: bool = True,
     ) -> Predictions:
         """What the model says of each image: `.frame`, `.per_class` and `.logits`.
 
@@ -674,6 +683,7 @@ class Learner:
                 the validation data. Training images are taken in order, without augmentation.
             tta: Whether to average the logits of each image and of its mirror image.
             threshold: Below this probability, `.frame` says "unsure".
+            unknown: Whether a calibrated model says "unknown" of images unlike those of training.
 
         Example:
             >>> recalls = learn.predict(tta=True).per_class["recall"]
@@ -685,14 +695,21 @@ class Learner:
                 "Leave it out."
             )
         with self.evaluating():
-            found = self._predict(source, tta)
+            found = self._predict(source, tta, self._familiarity() if unknown else None)
             return replace(found, temperature=self._temperature(), threshold=threshold)
 
-    def _predict(self, source: Any, tta: bool = False) -> Predictions:
+    def _predict(
+        self, source: Any, tta: bool = False, gauge: Familiarity | None = None
+    ) -> Predictions:
         loader = self._loader(source)
         loader = replace(loader, training=False) if isinstance(loader, ImageLoader) else loader
         with self._setup.own_rng():
-            return self._setup.predictor.predict(loader, tta=tta)
+            return replace(self._setup.predictor, gauge=gauge).predict(loader, tta=tta)
+
+    def _familiarity(self) -> Familiarity | None:
+        store = self._timeline.store
+        text = store.tree.temperatures and store.familiarity(state_digest(self.model.state_dict()))
+        return Familiarity.from_text(text) if text else None
 
     def _temperature(self, warn: bool = True) -> float:
         """Each is kept under the digest of its weights, so it is never used with others."""
@@ -704,7 +721,7 @@ class Learner:
         if found is None and warn and was_asked and not self._timeline.loop:
             warnings.warn(
                 "The weights have changed since they were calibrated, so these probabilities are "
-                "not. Call learn.calibrate() again.",
+                "not, and no image is called unknown. Call learn.calibrate() again.",
                 stacklevel=3,
             )
         return found or 1.0
@@ -718,7 +735,8 @@ class Learner:
     def calibrate(self, source: Any = None) -> float:
         """Fit the temperature at which probabilities match how often the model is right.
 
-        `predict` and `export` use it until the weights change. No answer changes. Returns it.
+        With an `ImageData`, also learn which images to call "unknown". `predict` and `export` use
+        both until the weights change. No best class changes. Returns the temperature.
 
         Args:
             source: Labelled images that were not trained on, as for `predict`; by default the
@@ -733,8 +751,11 @@ class Learner:
             found = self._predict(source)
             rows = slice(None) if (honest := found.honest_rows) is None else honest
             temperature = fit_temperature(found.logits[rows], found.true_labels()[rows])
-            weights = state_digest(self.model.state_dict())
-            self._timeline.store.note_calibration(weights, temperature, of_fit=of_fit)
+            weights, gauge = state_digest(self.model.state_dict()), None
+            if self._setup.data.image_data and found.loader:
+                with suppress(ValueError):  # the model does not end in a linear head
+                    gauge = familiarity_of(self._setup, found.loader, bool(self.progress))
+            self._timeline.store.note_calibration(weights, temperature, gauge, of_fit=of_fit)
         self._calibrated_others = not of_fit
         return temperature
 
@@ -859,14 +880,27 @@ class Learner:
             which = self.run_dir / f"{which}.pt"
         loading.load(self._timeline, Path(which).expanduser())
 
-    def export(self, path: StrPath, *, like: ImageData | None = None, force: bool = False) -> Path:
+    def export(
+        self,
+        path: StrPath,
+        *,
+        like: ImageData | None = None,
+        force: bool = False,
+        int8: bool = False,
+        preprocess: bool = True,
+        unknown: bool = True,
+    ) -> Path:
         """Write the weights, the classes and the preprocessing to one file for `load_classifier`.
 
         Args:
             path: A `.safetensors` file, or an `.onnx` one, which runs without torch. An earlier
                 export is replaced, and any other file is not.
             like: With loaders of your own, an `ImageData` that has their classes and preprocessing.
-            force: Export although the model is untrained, or its last fit has collapsed.
+            force: Export although the model is untrained, its last fit has collapsed, or `int8`
+                has cost too much.
+            int8: For ONNX: 8-bit weights. What that gains and costs is measured, and printed.
+            preprocess: For ONNX: False gives the network alone, which takes a batch of floats.
+            unknown: Whether a calibrated model says "unknown" of images unlike those of training.
 
         Example:
             >>> _ = learn.fit(1)
@@ -899,11 +933,26 @@ class Learner:
                     "“Train with these decisions” in itk.review(learn), and export again.",
                     stacklevel=2,
                 )
-            model, precision, temperature = self.model, self.precision, self._temperature()
-            trained = self._setup.trained
-            return on_first_rank(
-                lambda: export_classifier(model, data, precision, file, temperature, trained)
+            gauge = self._familiarity() if unknown else None
+            model = Shipment(
+                self.model, self.precision, self._temperature(), self._setup.trained, gauge
             )
+            options = {"int8": int8, "preprocess": preprocess, "force": force}
+            return on_first_rank(lambda: export_classifier(model, data, file, **options))
+
+    def report(self, path: StrPath, source: Any = None) -> Path:
+        """Write one self-contained HTML page on the data, the scores and the model, to send on.
+
+        Args:
+            path: An `.html` file. An earlier report is replaced, and any other file is not.
+            source: Labelled images to score, as for `predict`. By default the test set, if the
+                data has one with labels, and otherwise validation.
+
+        Example:
+            >>> _ = learn.fit(1)
+            >>> file = learn.report("report.html")
+        """
+        return write_report(path, lambda: learner_report(self, source))
 
     def __repr__(self) -> str:
         name, epochs = type(self.model).__name__, len(self.history.epoch_rows)

@@ -37,8 +37,9 @@ def load(timeline: Timeline, file: Path) -> None:
         if on_first_rank(lambda: has_weights(file) or file.suffix in (".safetensors", ".onnx")):
             export = on_first_rank(lambda: read_export(file))
             load_weights(model, export.weights_for(model, setup.data.classes), file)
-            if (temperature := export.card["temperature"]) != 1:
-                store.note_temperature(state_digest(model.state_dict()), temperature)
+            calibration = export.card["temperature"], export.card.get("familiarity")
+            if calibration != (1, None):
+                store.note_temperature(state_digest(model.state_dict()), *calibration)
             export.warn_if_unrecorded(setup.data.image_data)
             classes, images, split = setup.data.classes, export.trained_on, None
         else:

@@ -76,8 +76,11 @@ def present_fit(timeline: Timeline, action: str) -> FitRecord:
 def _jump(timeline: Timeline, point: Point, state: State, redo: list[Point], save: bool) -> None:
     store, move = timeline.store, timeline.jobs.name
     if save and timeline.has_edited_weights():
+        timeline.set_edit_aside()
+        back = "undo" if move == "redo" else "redo"
         warnings.warn(
-            "The weights were edited since the last fit. That edit is lost.", stacklevel=4
+            f"The weights were edited since the last fit. learn.{back}() brings that edit back.",
+            stacklevel=4,
         )
     with store.claimed() if save else nullcontext():
         timeline.go_to(point, state, adopt=move != "undo", redo=redo)
@@ -87,6 +90,8 @@ def _jump(timeline: Timeline, point: Point, state: State, redo: list[Point], sav
             store.write()
     if save and move != "undo":
         restore_best_files(timeline)
+    if move != "rewind":
+        timeline.take_edit_back()
 
 
 def undo(timeline: Timeline) -> None:

@@ -29,6 +29,7 @@ from ..data.loading.loader import ImageLoader
 from ..engine.engine import Engine, Workload
 from ..engine.epochs import ResumableLoader
 from ..engine.evaluation import Predictor
+from ..engine.familiarity import Gauge
 from ..engine.intervals import Scores
 from ..engine.labels import class_names, count_labels, judge_multi_label
 from ..engine.losses import ClassificationLoss, Loss, balancing_weights, loss_parameters
@@ -239,12 +240,12 @@ class Setup:
         """What predicts and scores."""
         return Predictor(self.engine, self.data.classes, self.multi_label, self.trained)
 
-    def evaluate(self, loaders: Any) -> Scores:
+    def evaluate(self, loaders: Any, gauge: Gauge | None = None) -> Scores:
         """The scores of a loader; for a list, of the whole, with each one's under "loaders"."""
         # A list of batches is itself a loader.
         is_several = isinstance(loaders, list | tuple) and loaders and not _is_batch(loaders[0])
         listed = loaders if is_several else [[] if loaders is None else loaders]
-        scores = self.predictor.evaluate(listed, self.loss, self.metrics)
+        scores = replace(self.predictor, gauge=gauge).evaluate(listed, self.loss, self.metrics)
         if not is_several:
             del scores["loaders"]
         return scores

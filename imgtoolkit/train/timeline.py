@@ -16,7 +16,7 @@ from ..core.describe import differences
 from ..core.distributed import on_first_rank
 from ..core.files import StrPath
 from ..core.params import union
-from ..core.state import state_digest
+from ..core.state import cpu_copy, state_digest
 from ..engine.leaks import trained_on
 from ..optim.plans import HEAD_PLAN, Plan, Position, RateDriver, Rates
 from ..optim.torch_schedulers import group_rates
@@ -91,6 +91,7 @@ class Timeline:
         self.missing: str | None = None  # why the model lacks the head's weights
         self.is_rewound = False  # whether the last thing done was a rewind
         self._expected: list[tuple[int, str]] = []  # replans that a script has yet to repeat
+        self._edits: dict[Point | None, State] = {}  # weights that a move left, by where
         self._loaded: str | None = None  # the digest of the weights that were loaded last
 
     @contextmanager
@@ -140,6 +141,15 @@ class Timeline:
         if self.missing or self.has_weights_of(self.store.record.head):
             return False
         return self._loaded != self.weights_digest()
+
+    def set_edit_aside(self) -> None:
+        """Keep the weights as they are for `take_edit_back`, before a move."""
+        self._edits[self.store.base] = cpu_copy(self.setup.engine.model.state_dict())
+
+    def take_edit_back(self) -> None:
+        """Load those that were set aside at the head, if any were."""
+        if edit := self._edits.pop(self.store.base, None):
+            self.setup.engine.model.load_state_dict(edit)
 
     def origin_of_weights(self) -> str:
         """Whether the present "fit" left them as they are, they were "loaded", or "other"."""
