@@ -27,7 +27,7 @@ CANNOT_RUN = {
     r"pip install ": "It would replace the packages under test.",
     r"^torchrun --nnodes": "It needs several machines.",
 }
-NOT_CODE = {"text"}
+NOT_CODE = {"text", "html"}
 PRETRAINED = ("facebook/dinov2-small", "resnet18.a1_in1k")
 
 

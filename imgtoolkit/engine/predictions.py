@@ -160,6 +160,9 @@ class Predictions:
         """Whether these beat an `old` model's by more than noise, image by image.
 
         Images are matched by path. Those that either model was trained on are left out.
+
+        Args:
+            old: Another model's predictions, for some of the same labelled images.
         """
         ours, theirs = (
             pd.Series(found.right.numpy(), found.frame["path"]).drop(found.leaked, errors="ignore")

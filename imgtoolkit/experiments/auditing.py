@@ -7,6 +7,7 @@ __all__ = ['has_unbiased_features', 'data_to_audit', 'audit', 'opened_again', 'w
 
 # %% ../../nbs/experiments/auditing.ipynb #3283396a
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -35,12 +36,26 @@ from .backbones import DEFAULT_MODEL, Backbone
 from ..optim.plans import HEAD_PLAN
 from ..optim.schedule_code import parse_schedule
 from ..optim.schedules import piecewise_linear
+from ..runs.tree import FitRecord
 from ..train.learner import Learner
 
 # %% ../../nbs/experiments/auditing.ipynb #a635bd99
+def _fits_before_adapting(learn: Learner) -> list[FitRecord]:
+    fits = learn.run.fits
+    return fits[:-1] if fits and is_adapting(fits[-1]) else fits
+
+
 def has_unbiased_features(learn: Learner) -> bool:
-    """Whether the Learner's own model can judge its labels."""
-    return bool(fits := learn.run.fits) and all(fit.plan == HEAD_PLAN for fit in fits)
+    """Whether the Learner's own model can judge its labels, as it was before any adapting."""
+    return bool(fits := _fits_before_adapting(learn)) and all(fit.plan == HEAD_PLAN for fit in fits)
+
+
+def _before_adapting(learn: Learner) -> Learner:
+    if len(_fits_before_adapting(learn)) < len(learn.run.fits):
+        learn = learn.branch()
+        with warnings.catch_warnings(action="ignore"):  # of the copy
+            learn.undo()
+    return learn
 
 
 def _reloaded(loader: ImageLoader, options: PipelineOptions) -> ImageLoader:
@@ -101,7 +116,8 @@ def audit(
     Args:
         learn_or_data: A Learner on an `ImageData`, an `ImageData`, or a folder.
         model: Whose features judge the labels: as for `fine_tune`, or a module of your own. By
-            default the Learner's, if only its head was fitted, and otherwise that of `fine_tune`.
+            default the Learner's from before it was adapted. If it was trained otherwise, that of
+            `fine_tune`.
         corrections: The file that decisions go to, if not the data's own.
         seed: Decides the folds.
         progress: Whether to show a progress bar.
@@ -126,6 +142,7 @@ def audit(
         if isinstance(model, nn.Module):
             engine = Engine(model, next(model.parameters()).device, "auto")
         elif learn and model is None and has_unbiased_features(learn):
+            learn = _before_adapting(learn)
             engine = Engine(learn.model, learn.device, learn.precision)
         else:
             engine, options = _pretrained(data, model or DEFAULT_MODEL)

@@ -22,7 +22,7 @@ from ..core.state import state_digest
 from ..data.image_data import ImageData
 from ..data.remarks import some, warn
 from ..engine.predictions import Predictions
-from .adapting import adapt, has_room_to_gain, is_adapting
+from .adapting import adapt, earlier_try, has_room_to_gain
 from .backbones import DEFAULT_MODEL, Backbone
 from ..models.heads import layer_groups, layerwise_lr_scales
 from ..train.assessment import assess, validation_of
@@ -60,8 +60,7 @@ def _second_stage(learn: Learner, known: list[str], epochs: int | None, is_asked
     """Adapt the network, or say why not."""
     run = learn.run
     kept = {fit.number for fit in run.fits_at(run.tree.head)}
-    tried = [fit for fit in run.records if fit.parent == run.fits[0].number and is_adapting(fit)]
-    if tried and tried[0].number not in kept and tried[0].status != "stopped":
+    if (tried := earlier_try(learn)) and tried.number not in kept and tried.status != "stopped":
         return "Adapting was tried in this run, and undone."
     if not (is_asked or tried):
         why = "the run went on without" if run.is_behind else _why_not_adapt(learn, known)

@@ -61,7 +61,9 @@ class LoRA(AdamW):
 
     def __init__(self, groups: list[dict[str, Any]], model: nn.Module, **options: Any) -> None:
         factors = [nn.Parameter(x) for x in _first_factors(adaptable_layers(model))]
-        super().__init__([*groups, {"params": factors, "adapters": True}], **options)
+        super().__init__(
+            [*groups, {"params": factors, "adapters": True, "lr_scale": 1.0}], **options
+        )
 
     def _in_place(self, layers: list[Layer]) -> list[nn.Parameter]:
         """The factors, with their values from `state`, which is what gets saved and loaded."""

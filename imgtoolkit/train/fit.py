@@ -221,20 +221,19 @@ class Loop:
                     return "replanned"
         return "done"
 
+    def _take_step(self, batches: list[Any]) -> tuple[Tensor, int]:
+        notify, around = partial(self.hooks.call, self.hooks.all), self.hooks.watch.forward_pass
+        loss, optimizer = self.setup.loss, self.driver.optimizer
+        return self.setup.engine.train_step(batches, loss, optimizer, notify, around)
+
     def _step(self, group: list[tuple[int, Any]], timer: Timer) -> bool:
         """One optimiser step on these numbered batches. Returns whether its loss has been read."""
-        setup, at, start, driver = self.setup, self.at, self.start, self.driver
+        at, start, driver = self.at, self.start, self.driver
         waited, self.is_between_steps = timer(), False
         lr, momentum = driver.before_step(at)
         self.log.index = start.first_step + at.step
         self._ask_to_watch(self.log.index)
-        loss, samples = setup.engine.train_step(
-            [batch for _, batch in group],
-            setup.loss,
-            driver.optimizer,
-            partial(self.hooks.call, self.hooks.all),
-            self.hooks.watch.forward_pass,
-        )
+        loss, samples = self._take_step([batch for _, batch in group])
         driver.after_step()
         at.batch, at.step = group[-1][0] + 1, at.step + 1
         epoch = start.first_epoch + at.epoch + at.batch / at.batches

@@ -7,7 +7,10 @@ __all__ = ['familiarity_of', 'HeadLoop', 'SolvingLoop']
 
 # %% ../../nbs/train/head_fit.ipynb #99643247
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +21,7 @@ from ..analysis.embeddings import embed
 from ..analysis.label_noise import chance_of_a_wrong_label
 from ..analysis.probe import FOLDS, deal_folds, fit_probe
 from ..core.devices import DTYPES
-from ..core.distributed import in_process_group, on_first_rank
+from ..core.distributed import in_process_group, on_first_rank, sum_over_ranks, world
 from ..core.progress import Timer
 from ..core.state import state_digest
 from ..data.loading.loader import ImageLoader
@@ -28,7 +31,7 @@ from ..engine.familiarity import FEWEST_UNSEEN, fit_familiarity
 from ..engine.intervals import Scores
 from ..engine.leaks import leaked_paths
 from ..engine.metrics import class_counts
-from ..models.heads import head_weights, set_head
+from ..models.heads import Head, find_heads, head_weights, set_head
 from .fit import Loop, Outcome
 from .setup import Setup
 
@@ -159,8 +162,37 @@ class HeadLoop(Loop):
         return setup.predictor.score(valid, logits, setup.loss, setup.metrics)
 
 # %% ../../nbs/train/head_fit.ipynb #4bf743a6
+@contextmanager
+def _centred(head: Head) -> Iterator[None]:
+    """A block in which `head` takes a step as if its inputs had a mean of zero."""
+    means, before = list[Tensor](), head.weight.detach().clone()
+
+    def centre(_: Head, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        x = given[0].movedim(1, -1) if isinstance(head, nn.Conv2d) else given[0]
+        if not torch.is_grad_enabled() or len(x) < 2:
+            return output
+        means.append(x.detach().to(head.weight).reshape(-1, x.shape[-1]).mean(dim=0))
+        shared = F.linear(means[-1], head.weight.flatten(1)).view(-1, *[1] * (head.weight.ndim - 2))
+        return output - (shared - shared.detach())
+
+    with head.register_forward_hook(centre):
+        yield
+    mean = torch.stack(means).mean(dim=0) if means else before.new_zeros(before.shape[1])
+    if in_process_group():
+        mean = sum_over_ranks(mean, mean.device).to(mean) / world().size
+    assert head.bias is not None
+    head.bias.detach().sub_((head.weight.detach() - before).flatten(1) @ mean.to(before))
+
+
 class SolvingLoop(HeadLoop):
     """The loop of a fit with `solve_head`."""
+
+    def _take_step(self, batches: list[Any]) -> tuple[Tensor, int]:
+        with ExitStack() as stack:
+            for head in find_heads(self.setup.engine.model).values():
+                if head.bias is not None:
+                    stack.enter_context(_centred(head))
+            return super()._take_step(batches)
 
     def train_epoch(self) -> Outcome:
         """Take the steps that are left of this epoch, and after the last epoch solve."""
