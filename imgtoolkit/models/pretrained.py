@@ -167,9 +167,12 @@ def _check_runs(model: nn.Module, size: tuple[int, int]) -> None:
             raise ValueError(f"it does not take images of {size[0]}×{size[1]} ({error})") from error
 
 
+_LICENCES = {"facebook/dinov2-small": "apache-2.0"}  # for a copy that came without its card
+
+
 def _origin(source: _Source) -> dict[str, str | None]:
     """The name of the weights, and the licence that their configuration or model card states."""
-    licence = source.config.get("pretrained_cfg", {}).get("license")
+    licence = source.config.get("pretrained_cfg", {}).get("license") or _LICENCES.get(source.name)
     if not licence and is_at_hand(source.name, "README.md"):
         from huggingface_hub import metadata_load
 

@@ -155,7 +155,7 @@ def _model(engine: Engine, found: Predictions, size: int, origin: Any) -> dict[s
     )
     image = engine.place(next(iter(one))).inputs[0]
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-    threads = f", {torch.get_num_threads()} threads" * (device.type == "cpu")
+    threads = f", threads: {torch.get_num_threads()}" * (device.type == "cpu")
     speed = f"{_milliseconds(engine, image):.3g} ms, without decoding"
     facts = {
         "Input": " × ".join(map(str, image.shape[1:])),
@@ -214,6 +214,7 @@ def _code(learn: Assessed) -> str:
             f"model = itk.pretrained_model({origin['name']!r}, {classes}, size=data.options.size)"
         )
         model += "\nmodel.read_layout()" * getattr(learn.model, "reads_layout", False)
+        model += "\nmodel.requires_grad_(True)" * (not first.frozen)
     options = {k: x for k, x in first.options.items() if x not in (DEFAULTS[k], {})}
     options |= {"optimizer": first.optimizer} if isinstance(first.optimizer, str) else {}
     given = "".join(f"    {name}={value!r},\n" for name, value in options.items())
@@ -258,6 +259,7 @@ def learner_report(learn: Assessed, source: Any) -> str:
         f"{len(data.train.indices):,} for training and {len(data.valid.indices):,} for validation"
     )
     about = f"{len(data.classes):,} classes. Of the images in {data.root.name}, {sides}."
+    about += f" The test set has {len(data.test.indices):,} more." if data.test else ""
     about += f" Files that were left out: {len(data.skipped):,}." * bool(len(data.skipped))
     sections = {
         "Scores": _text(*said),

@@ -228,6 +228,9 @@ class Setup:
         weights = None
         if self.options.balance:
             weights = balancing_weights(*self.data.label_counts, self.multi_label)
+        if weights and self.options.solve_head:
+            # The solved head is balanced. In full, a rare class would drown each batch that has it.
+            weights = tuple(weight**0.5 for weight in weights)
         return ClassificationLoss(smoothing, self.multi_label, weights)
 
     @property
