@@ -71,7 +71,7 @@ def new_classes(learn: itk.Learner, task: Path, scratch: Path) -> dict[str, floa
         torch.randperm(int(y.max()) + 1, generator=torch.manual_seed(0)),
         deal_folds(y, 0),
     )
-    rows = []
+    rows, blanks = [], features_of(learn, learn.data.loader_for(blank_frames(scratch)))
     for quarter in range(4):
         is_new = torch.isin(y, order[quarter::4])
         train, valid, test = (part & ~is_new for part in (folds > 1, folds == 1, folds == 0))
@@ -79,7 +79,7 @@ def new_classes(learn: itk.Learner, task: Path, scratch: Path) -> dict[str, floa
         probe = fit_probe(x[train], labels, len(kinds))
         confidence = F.linear(x, probe.weight, probe.bias).softmax(dim=1).amax(dim=1)
         scores = {
-            "ours": confidence * fit_familiarity(x[train], labels, x[valid])(x),
+            "ours": confidence * fit_familiarity(x[train], labels, x[valid], blanks)(x),
             "confidence": confidence,
             "nearest neighbour": (F.normalize(x) @ F.normalize(x[train]).T).amax(dim=1),
         }

@@ -106,6 +106,23 @@ def test_both_formats_and_the_command_line_say_the_same(learn, junk, onnx_file, 
     assert "unknown" not in {*plain.predict(junk)["label"]}
 
 
+def test_blank_frames_are_unknown_however_wide_the_limit(learn, tmp_path):
+    rng, few = np.random.default_rng(0), tmp_path / "few" / learn.classes[0]
+    few.mkdir(parents=True)
+    for i in range(5):  # so few, and so odd, that the limit lets nearly anything in
+        Image.fromarray(rng.integers(0, 256, (3, 3, 3), np.uint8)).resize((28, 28)).save(
+            few / f"{i}.png"
+        )
+    for colour in ("black", "white"):
+        Image.new("RGB", (40, 30), colour).save(tmp_path / f"{colour}.png")
+    twin = learn.branch()
+    for _ in range(2):
+        twin.calibrate(few.parent)
+        assert twin.predict(sorted(tmp_path.glob("*.png"))).is_unknown.all()
+        assert not twin.predict().is_unknown.any() or len([*few.iterdir()]) < 5
+        next(few.iterdir()).unlink()  # then validation sets the limit
+
+
 def test_a_class_called_unknown_stays_apart():
     known = torch.tensor([0.9, 0.1])
     found = itk.Predictions(torch.tensor([[0.0, 3.0]] * 2), None, ["cat", "Unknown"], known=known)

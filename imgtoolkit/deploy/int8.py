@@ -101,8 +101,8 @@ class Trial:
         (was, now), count = (1000 * seconds for seconds in self.seconds), self.count
         before, after = (score_text("accuracy", right / count, count) for right in self.right)
         return (
-            f"In 8 bits it has {self.sizes[1] / 1e6:.3g} MB for {self.sizes[0] / 1e6:.3g}, and "
-            f"takes {now:.3g} ms an image for {was:.3g} on this CPU. Its answers agree on "
+            f"With 8 bits: {self.sizes[1] / 1e6:.3g} MB instead of {self.sizes[0] / 1e6:.3g}, and "
+            f"{now:.3g} ms an image instead of {was:.3g} on this CPU. The answers agree on "
             f"{self.agreeing / count:.1%}. The accuracy is {after}, and was {before}."
         )
 

@@ -32,25 +32,30 @@ class Familiarity(nn.Module):
     means: Tensor  # of the classes
     directions: Tensor  # in which they vary, each scaled by how much of it to discount
     bounds: Tensor  # the log distance at which the chance is a half, and how fast it falls there
+    blanks: Tensor  # the features of frames that show nothing
+    radii: Tensor  # the squared distance within which an image is such a frame
 
-    def __init__(self, means: Tensor, directions: Tensor, bounds: Tensor) -> None:
+    def __init__(
+        self, means: Tensor, directions: Tensor, bounds: Tensor, blanks: Tensor, radii: Tensor
+    ) -> None:
         super().__init__()
         self.register_buffer("means", means.half())
         self.register_buffer("directions", directions.half())
         self.register_buffer("bounds", bounds)
+        self.register_buffer("blanks", blanks.half())
+        self.register_buffer("radii", radii)
 
     def log_distance(self, features: Tensor) -> Tensor:
         """Of the squared distance to the nearest class."""
-        x, means, directions = (
-            F.normalize(features.float()),
-            self.means.float(),
-            self.directions.float(),
-        )
+        x = F.normalize(features.float())
+        means, directions = self.means.float(), self.directions.float()
         squares = _squared_gaps(x, means) - _squared_gaps(x @ directions.T, means @ directions.T)
         return squares.amin(dim=1).clamp(min=_CLOSEST).log()
 
     def forward(self, features: Tensor) -> Tensor:
-        return ((self.bounds[0] - self.log_distance(features)) / self.bounds[1]).sigmoid()
+        inside = (self.bounds[0] - self.log_distance(features)) / self.bounds[1]
+        gaps = _squared_gaps(F.normalize(features.float()), self.blanks.float()).clamp(min=_CLOSEST)
+        return inside.minimum((gaps / self.radii).amin(dim=1).log() * _STEEPNESS).sigmoid()
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[Callable[[], Tensor]]:
@@ -70,6 +75,7 @@ class Familiarity(nn.Module):
 
 
 _CLOSEST = 1e-4  # below which a squared distance is rounding
+_STEEPNESS = 20  # so that an image at twice a blank's radius keeps its probabilities
 
 
 def _squared_gaps(rows: Tensor, others: Tensor) -> Tensor:
@@ -91,8 +97,10 @@ def _bounds(distances: Tensor) -> Tensor:
     return torch.tensor([float(kept.mean()) + reach * spread, spread / 3], dtype=torch.float32)
 
 
-def fit_familiarity(training: Tensor, labels: Tensor, unseen: Tensor) -> Familiarity:
-    """From the features of `training` images, and of `unseen` ones of the same kinds."""
+def fit_familiarity(
+    training: Tensor, labels: Tensor, unseen: Tensor, blanks: Tensor
+) -> Familiarity:
+    """From the features of `training` images, `unseen` ones of the same kinds, and `blanks`."""
     x = F.normalize(training.float())
     kinds = (
         labels.unique(return_inverse=True)[1] if labels.ndim == 1 else torch.zeros(len(x)).long()
@@ -103,6 +111,8 @@ def fit_familiarity(training: Tensor, labels: Tensor, unseen: Tensor) -> Familia
     variances = lengths.square()
     discounts = variances / (variances + variances.sum() / x.shape[1] + 1e-12)
     strongest = (directions * discounts.sqrt()[:, None])[:_DIRECTIONS]
-    found = Familiarity(means, strongest, torch.ones(2))
+    blanks, familiar = F.normalize(blanks.float()), torch.cat([x, F.normalize(unseen.float())])
+    radii = _squared_gaps(familiar, blanks).amin(dim=0).clamp(min=_CLOSEST) / 2
+    found = Familiarity(means, strongest, torch.ones(2), blanks, radii)
     found.bounds = _bounds(found.log_distance(unseen))
     return found

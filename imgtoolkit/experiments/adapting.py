@@ -113,7 +113,7 @@ def _after_a_stop(learn: Learner, head: Predictions | None) -> str:
     ):
         return _take_back(learn, "was stopped before it paid") + " learn.resume() then goes on."
     learn.calibrate()
-    return "Adapting was stopped. It is ahead of the head alone, and learn.resume() goes on."
+    return "Adapting was stopped, and is kept: its Brier score is better. learn.resume() goes on."
 
 
 def adapt(learn: Learner, epochs: int | None = None, *, resume: bool = False) -> str:
@@ -131,10 +131,13 @@ def adapt(learn: Learner, epochs: int | None = None, *, resume: bool = False) ->
         except DivergenceError:
             return _take_back(learn, "diverged")
         except KeyboardInterrupt:
-            said = _after_a_stop(learn, head) if len(learn.run.fits) > fits else None
-            if said and in_notebook():  # where an error would lose the Learner
+            if len(learn.run.fits) == fits:
+                raise
+            said = _after_a_stop(learn, head)
+            if in_notebook():  # where an error would lose the Learner
                 return said
-            raise
+            again = " The same call goes on from there." * (learn.run_dir is not None)
+            raise KeyboardInterrupt(said.partition(" learn.")[0] + again) from None
         if not learn.position.finished:
             return _after_a_stop(learn, head)
     if head is None:

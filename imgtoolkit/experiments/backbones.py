@@ -20,6 +20,7 @@ from ..data.loading.samplers import Size, as_height_width
 from ..data.remarks import some, warn
 from ..deploy.weights_file import read_export
 from ..engine.leaks import note_trained
+from ..models.architectures import note_origin, weights_origin
 from ..models.heads import find_heads, replace_head
 from ..models.hugging_face import TransformersClassifier
 from ..models.pretrained import pretrained_model, pretrained_options
@@ -27,7 +28,7 @@ from ..models.processors import PreprocessingError
 
 # %% ../../nbs/experiments/backbones.ipynb #7e8cff1c
 DEFAULT_MODEL = "facebook/dinov2-small"
-_DEFAULT_SIDE, _BATCH_SIZE = 168, 16
+_DEFAULT_SIDE, _BATCH_SIZE, _AREA = 168, 16, (0.75, 1.0)
 _CROPS = {"resize_mode", "resize_shorter", "crop_pct"}
 
 
@@ -45,8 +46,10 @@ class Backbone:
         Weights that state none will do if the normalisation is among those.
         """
         if self.export:
-            return self.export.options | {"batch_size": _BATCH_SIZE}
-        options: dict[str, Any] = {"size": 224, "area": (0.75, 1.0), "batch_size": _BATCH_SIZE}
+            is_whole = self.export.options.get("resize_mode") == "squash"
+            area = {"area": _AREA} if is_whole and "pad_crop" not in chosen else {}
+            return self.export.options | area | {"batch_size": _BATCH_SIZE}
+        options: dict[str, Any] = {"size": 224, "area": _AREA, "batch_size": _BATCH_SIZE}
         try:
             options |= pretrained_options(self.name)
         except PreprocessingError:
@@ -105,6 +108,8 @@ class Backbone:
             )
         replace_head(model := self.export.load(), classes, self.export.classes)
         note_trained(model, self.export.trained_on)
+        if origin := weights_origin(model):
+            note_origin(model, origin | {"export": self.export.path.name})
         model.requires_grad_(False)
         for head in find_heads(model).values():
             head.requires_grad_(True)

@@ -66,7 +66,10 @@ def _second_stage(learn: Learner, known: list[str], epochs: int | None, is_asked
         why = "the run went on without" if run.is_behind else _why_not_adapt(learn, known)
         if why:
             return f"The network is not adapted: {why}. unfreeze=True asks for it."
-    return adapt(learn, epochs, resume=learn.run_dir is not None)
+    try:
+        return adapt(learn, epochs, resume=learn.run_dir is not None)
+    except ResumeError as error:
+        raise _other_run(learn.run_dir, error) from None
 
 
 def _earlier_answers(learn: Learner, known: list[str]) -> Predictions | None:
@@ -82,6 +85,15 @@ def _earlier_answers(learn: Learner, known: list[str]) -> Predictions | None:
     return found.where(rows) if rows.any() else None
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #22d60808
+def _other_run(run_dir: StrPath | None, error: ResumeError) -> ValueError:
+    found = "\n- ".join(error.lines)
+    return ValueError(
+        f"{run_dir} holds a run that differs from this one:\n- {found}\n"
+        "Choose another run_dir: the images need not be embedded again. Or get that run "
+        "back, with the labels that it had, from itk.Run.open(run_dir).learner()."
+    )
+
+
 def _reopens_corrected(learn: Learner, error: ResumeError) -> bool:
     """Go to the end of a run that began from these weights, and got this data by a later review."""
     fits, weights = learn.run.fits, state_digest(learn.model.state_dict())
@@ -174,12 +186,7 @@ def fine_tune(
         if _reopens_corrected(learn, error):
             say(f"The run is taken up where it was left: {learn.run.scores}.")
             return learn
-        found = "\n- ".join(error.lines)
-        raise ValueError(
-            f"{run_dir} holds a run that differs from this one:\n- {found}\n"
-            "Choose another run_dir: the images need not be embedded again. Or get that run "
-            "back, with the labels that it had, from itk.Run.open(run_dir).learner()."
-        ) from None
+        raise _other_run(run_dir, error) from None
     if not learn.position.finished:
         return learn
     if not learn.validates:

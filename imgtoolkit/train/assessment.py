@@ -17,6 +17,7 @@ from ..analysis.embeddings import embed
 from ..data.image_data import ImageData
 from ..data.loading.loader import ImageLoader
 from ..engine.engine import Engine
+from ..engine.familiarity import FEWEST_UNSEEN
 from ..engine.intervals import score_text
 from ..engine.leaks import leaked_paths, trained_on
 from ..engine.predictions import Predictions
@@ -65,7 +66,7 @@ def validation_of(learn: Assessed) -> Predictions:
     )
 
 # %% ../../nbs/train/assessment.ipynb #0311ab9c
-_NEIGHBOUR, _NEARER = 10, 0.6
+_NEIGHBOUR, _NEARER, _FARTHEST = 10, 0.6, 0.25  # the last is one less a cosine
 
 
 def has_near_twin(features: Tensor, training: Tensor) -> Tensor:
@@ -75,7 +76,7 @@ def has_near_twin(features: Tensor, training: Tensor) -> Tensor:
     centre = training.mean(dim=0)
     ours, theirs = (F.normalize(x - centre) for x in (features, training))
     gaps = torch.cat([1 - (rows @ theirs.T).topk(_NEIGHBOUR).values for rows in ours.split(256)])
-    return gaps[:, 0] < _NEARER * gaps[:, -1]
+    return gaps[:, 0] < (_NEARER * gaps[:, -1]).clamp(max=_FARTHEST)
 
 # %% ../../nbs/train/assessment.ipynb #bb11fa6b
 _MANY_TWINS, _FEWEST_OTHERS = 1 / 3, 10
@@ -84,7 +85,7 @@ _MANY_TWINS, _FEWEST_OTHERS = 1 / 3, 10
 def twins_remark(learn: Assessed, found: Predictions) -> list[str]:
     """A sentence on the validation images that were `found`, if many of them have a near twin."""
     twins = has_near_twin(*(features_of(learn, x) for x in (learn.data.valid, learn.data.train)))
-    if twins.float().mean() < _MANY_TWINS:
+    if twins.sum() < max(_FEWEST_OTHERS, _MANY_TWINS * len(twins)):
         return []
     said = f"{int(twins.sum()):,} of them have a near twin in training, as from the same shoot."
     if len(others := found.where(~twins)) < _FEWEST_OTHERS:
@@ -100,6 +101,8 @@ def assess(learn: Assessed) -> list[str]:
         found = validation_of(learn)
         said.append(f"Validation: {found.accuracy_text()}. {data.split_text}")
         said += twins_remark(learn, found)
+    if not said or len(found) - len(found.leaked) < FEWEST_UNSEEN:
+        said.append(f'It cannot say "unknown": that takes {FEWEST_UNSEEN} new validation images.')
     if data.test is not None and data.test.classes:
         said.append(
             f"Test set: {learn.predict(data.test).accuracy_text()}. It decided nothing in "

@@ -23,15 +23,18 @@ from ..analysis.probe import FOLDS, deal_folds, fit_probe
 from ..core.devices import DTYPES
 from ..core.distributed import in_process_group, on_first_rank, sum_over_ranks, world
 from ..core.progress import Timer
+from ..core.rng import preserve_rng
 from ..core.state import state_digest
 from ..data.loading.loader import ImageLoader
-from ..data.loading.samplers import Indices
+from ..data.loading.options import PipelineOptions
+from ..data.loading.samplers import Indices, as_height_width
 from ..engine.calibration import fit_temperature
+from ..engine.engine import Engine
 from ..engine.familiarity import FEWEST_UNSEEN, fit_familiarity
 from ..engine.intervals import Scores
 from ..engine.leaks import leaked_paths
 from ..engine.metrics import class_counts
-from ..models.heads import Head, find_heads, head_weights, set_head
+from ..models.heads import Features, Head, find_heads, head_weights, set_head
 from .fit import Loop, Outcome
 from .setup import Setup
 
@@ -48,26 +51,41 @@ def _prior(model: nn.Module, features: Tensor, targets: Tensor) -> tuple[Tensor,
 _MOST_TRAINING, _MOST_UNSEEN, _A_CLASS = 2000, 1000, 10
 
 
+def _blank_features(engine: Engine, options: PipelineOptions) -> Tensor:
+    """Those of a black, a grey and a white frame, and of noise in colour and in grey."""
+    shape = (3, *as_height_width(options.size))
+    noise = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    frames = [torch.full(shape, level) for level in (0.0, 0.5, 1.0)] + [noise, noise[[0, 0, 0]]]
+    mean, std = (torch.tensor(x).view(3, 1, 1) for x in (options.mean, options.std))
+    x = F.pad((torch.stack(frames) - mean) / std, (0, 0, 0, 0, 0, int(options.pad_channels)))
+    x = x if options.layout == "CHW" else x.permute(0, 2, 3, 1)
+    body = Engine(Features(engine.model), engine.device, engine.precision)
+    with preserve_rng(), body.inference() as embedding:
+        features: Tensor = embedding(engine.place((x, torch.zeros(len(x)))).inputs)
+    return features.cpu()
+
+
 def familiarity_of(setup: Setup, unseen: ImageLoader, progress: bool) -> str | None:
-    """That of the model as it is, as text; None if too few `unseen` images can set its limit."""
+    """That of the model as it is, as text; None if too few images can set its limit.
+
+    Those are the `unseen` ones or, if they will not do, the validation images.
+    """
     data, leaked = setup.data.data, leaked_paths(unseen, setup.trained)
-    others = unseen.indices[[path not in leaked for path in unseen.paths]]
+    others = unseen.indices[np.array([path not in leaked for path in unseen.paths], bool)]
     if len(others) < FEWEST_UNSEEN:
-        return None
+        is_last = unseen.store is data.valid.store and unseen.paths == data.valid.paths
+        return None if is_last else familiarity_of(setup, data.valid, progress)
     rows, labels = data.train.indices, data.train.targets(data.train.indices)
-    kinds = labels.numpy() if labels.ndim == 1 else np.zeros(len(rows))
-    most = (
-        max(_A_CLASS, _MOST_TRAINING // len(np.unique(kinds)))
-        if len(rows) > _MOST_TRAINING
-        else len(rows)
-    )
-    rows = np.concatenate([_some(rows[kinds == kind], most) for kind in np.unique(kinds)])
+    if len(rows) > _MOST_TRAINING:
+        kinds = labels.numpy() if labels.ndim == 1 else np.zeros(len(rows))
+        most = max(_A_CLASS, _MOST_TRAINING // len(np.unique(kinds)))
+        rows = np.concatenate([_some(rows[kinds == kind], most) for kind in np.unique(kinds)])
     training, features = (
         embed(setup.engine, replace(loader, indices=indices), data.root, progress=progress)
         for loader, indices in [(data.train, rows), (unseen, _some(others, _MOST_UNSEEN))]
     )
-    labels = data.train.targets(rows)
-    return on_first_rank(lambda: fit_familiarity(training, labels, features).as_text())
+    labels, blanks = data.train.targets(rows), _blank_features(setup.engine, data.options)
+    return on_first_rank(lambda: fit_familiarity(training, labels, features, blanks).as_text())
 
 
 def _some(rows: Indices, most: int) -> Indices:

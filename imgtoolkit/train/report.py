@@ -161,7 +161,7 @@ def _model(engine: Engine, found: Predictions, size: int, origin: Any) -> dict[s
         "Input": " × ".join(map(str, image.shape[1:])),
         "Size": f"{size / 1e6:.3g} MB",
         "Time for one image": f"{speed} ({where}{threads}, {engine.precision})",
-        "Foreign images": "get the best class" if found.known is None else 'are called "unknown"',
+        "Foreign images": "get the best class" if found.known is None else 'are mostly "unknown"',
         "Pretrained weights": origin["name"] if origin else "none on record",
     }
     if origin:
@@ -180,6 +180,11 @@ _INTERVAL = (
 )
 
 # %% ../../nbs/train/report.ipynb #615ed57b
+def _source(data: ImageData) -> Path:
+    """The table or the folder that the data was opened from."""
+    return Path((data.origin or {"arguments": {}})["arguments"].get("csv", data.root))
+
+
 def _opening(data: ImageData) -> str:
     """The call that opens `data`, with the options that are not the defaults."""
     if not data.origin:
@@ -188,13 +193,9 @@ def _opening(data: ImageData) -> str:
     usual = json.loads(json.dumps(vars(DataSettings()) | vars(PipelineOptions()), default=str))
 
     def shown(value: Any) -> Any:
-        if isinstance(value, str) and Path(value).is_absolute():
-            is_near = Path(value).is_relative_to(data.root.parent)
-            return (
-                Path(value).relative_to(data.root.parent).as_posix()
-                if is_near
-                else Path(value).name
-            )
+        if isinstance(value, str) and (path := Path(value)).is_absolute():
+            is_near = path.is_relative_to(base := _source(data).parent)
+            return path.relative_to(base).as_posix() if is_near else path.name
         return tuple(map(shown, value)) if isinstance(value, list) else value
 
     given = (
@@ -209,7 +210,9 @@ def _code(learn: Assessed) -> str:
     start, origin = fits[0].start, weights_origin(learn.model)
     first, classes = start.initial or start.parts, len(learn.data.classes)
     model = f"model = ...  # Not captured: the {start.settings['model']}, as it was built."
-    if origin:
+    if origin and (export := origin.get("export")):
+        model = f"model = ...  # Not captured: the weights of {export!r}, as fine_tune took them."
+    elif origin:
         model = (
             f"model = itk.pretrained_model({origin['name']!r}, {classes}, size=data.options.size)"
         )
@@ -258,7 +261,7 @@ def learner_report(learn: Assessed, source: Any) -> str:
     sides = (
         f"{len(data.train.indices):,} for training and {len(data.valid.indices):,} for validation"
     )
-    about = f"{len(data.classes):,} classes. Of the images in {data.root.name}, {sides}."
+    about = f"{len(data.classes):,} classes. Of the images in {_source(data).name}, {sides}."
     about += f" The test set has {len(data.test.indices):,} more." if data.test else ""
     about += f" Files that were left out: {len(data.skipped):,}." * bool(len(data.skipped))
     sections = {
@@ -271,7 +274,7 @@ def learner_report(learn: Assessed, source: Any) -> str:
         model = _model(engine, found, size, weights_origin(learn.model))
     versions = learn.run.fit.machine if learn.run.fit else libraries()
     sections |= _results(found, data.root) | model | _repeating(_code(learn), versions)
-    return _page(f"Image classifier: {data.root.name}", sections)
+    return _page(f"Image classifier: {_source(data).name}", sections)
 
 # %% ../../nbs/train/report.ipynb #7c715dfc
 def classifier_report(classifier: Classifier, found: Predictions, file: Path, folder: Path) -> str:

@@ -472,6 +472,11 @@ def list_source(source: StrPath | Iterable[StrPath], classes: Collection[str] = 
             raise FileNotFoundError(f"There is no file or folder {source}.")
         if path.is_dir() and (listing := _list_class_source(Folder(path), classes)):
             return listing
+        if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx"):
+            raise ValueError(
+                f"{source} is a table, and this takes images or folders. To score one, pass "
+                "learn.evaluate the `valid` loader of ImageData.from_csv."
+            )
         source = [source]
     paths: list[str] = []
     for place in map(absolute, source):
