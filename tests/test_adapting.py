@@ -16,6 +16,7 @@ from torch import nn
 
 import imgtoolkit as itk
 from imgtoolkit.experiments import adapting
+from imgtoolkit.experiments.auditing import train_again
 
 pytestmark = pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")
 
@@ -92,6 +93,17 @@ def test_adapting_pays_on_poor_features_and_its_code_repeats_it(folder):
     assert same_weights(fresh.model, learn.model)
     learn.undo()
     assert torch.equal(learn.predict().logits, head.logits)
+
+
+def test_wrong_labels_are_judged_before_adapting_and_mended_by_adapting_again(folder):
+    (learn := learner(folder)).fit_head()
+    before = itk.audit(learn, progress=False).frame
+    adapting.adapt(learn)
+    revision = learn.revision
+    assert itk.audit(learn, progress=False).frame.equals(before) and learn.revision == revision
+    train_again(learn)
+    assert [fit.number for fit in learn.run.fits] == [2, 3] and learn.run.status == "finished"
+    assert adapting.is_adapting(learn.run.fit)
 
 
 class Spoils(itk.Callback):

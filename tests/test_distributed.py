@@ -41,6 +41,13 @@ def test_metrics_a_dead_rank_and_resume(photos, tmp_path):
     assert same_weights(torch.load(tmp_path / "broken-rank0.pt")["model"], first["model"])
 
 
+def test_the_ranks_adapt_one_model_and_reach_one_verdict(tmp_path):
+    torchrun(TESTS / "programs/adapt.py", tmp_path)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert same_weights(first["model"], second["model"]) and "is kept" in first["said"]
+    assert first["said"] == second["said"] and torch.equal(first["known"], second["known"])
+
+
 def test_the_ranks_try_the_same_rates_and_stop_together(tmp_path):
     torchrun(TESTS / "programs/find_lr.py", tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
