@@ -120,8 +120,9 @@ def test_a_classifier_of_version_3_predicts_as_it_did_and_knows_its_images(name)
 def test_a_calibrated_classifier_of_version_3_still_tells_unknown_images(suffix):
     classifier = itk.load_classifier(SAMPLES / f"classifier-v3-unknown{suffix}")
     own = itk.sample_data(classes=["bag", "sandal"]).valid.paths[:3]
-    found = classifier.predict([*own, SAMPLES / "pictures/blue/0.png"])
-    assert [*found["label"]] == ["bag"] * 3 + ["unknown"] and found["probability"][:3].min() > 0.5
+    found = classifier.predict([*own, torch.full((8, 8, 3), 255).byte().numpy()])
+    assert [*found["label"]] == ["bag", "bag", "sandal", "unknown"]
+    assert [*found["probability"][:3]] == pytest.approx([0.9457, 0.9859, 0.7380], abs=1e-3)
 
 
 def test_an_export_of_version_2_says_that_it_cannot_keep_its_images_out_of_validation():
