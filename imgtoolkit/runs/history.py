@@ -39,7 +39,7 @@ class History:
 
     def add_epoch(self, row: dict[str, float], counts: dict[str, int]) -> None:
         """Add a row, whose accuracies are shares of so many samples."""
-        self.counts[len(self.epoch_rows)] = counts
+        self.counts |= {len(self.epoch_rows): counts} if counts else {}
         self.epoch_rows.append(row)
 
     def scores(self, index: int = -1) -> Scores:
@@ -99,7 +99,7 @@ class History:
         return ({"layers": readings} if readings else {}) | {
             "from": [epoch, step],
             "epochs": [dict(row) for row in self.epoch_rows[epoch:]],
-            "counts": [self.counts.get(i, {}) for i in range(epoch, len(self.epoch_rows))],
+            "counts": [(i, row) for i, row in self.counts.items() if i >= epoch],
             "steps": self.step_rows[step:],
             "logged": {
                 name: [(i, values[i]) for i in steps if i in values]
@@ -122,7 +122,7 @@ class History:
     def splice(self, chunk: Chunk) -> None:
         """Put a chunk's rows in their place, and drop any after them."""
         self.resize(*chunk["from"])
-        self.counts |= enumerate(chunk.get("counts", ()), len(self.epoch_rows))
+        self.counts.update(chunk.get("counts", ()))
         self.epoch_rows += map(dict, chunk["epochs"])
         self.step_rows += map(tuple, chunk["steps"])
         for name, values in chunk["logged"].items():
