@@ -53,21 +53,22 @@ def test_an_adapting_fit_resumes_exactly_and_leaves_an_ordinary_model(folder, tm
     assert whole.evaluate()["accuracy"] == whole.history.frame["accuracy"].iloc[-1]
 
 
-def test_a_stop_while_the_head_is_solved_resumes_too(folder):
-    (whole := learner(folder, **ADAPTING)).fit(1, 3e-3)
-    learn = learner(folder, **ADAPTING)
-    learn.model[0][1].bias.data += 1e-3  # so that its features are not in the cache
+@pytest.mark.parametrize("passes", [2, 25])
+def test_a_stop_while_either_head_is_solved_resumes_too(folder, passes):
+    whole, learn = (learner(folder, **ADAPTING) for _ in range(2))
+    seen, rate = [], 1e-4 * passes  # whose features are not in the cache
 
     def stop(*_):
-        if learn.position.step == 15 and not learn.model.training:
+        seen.append(learn.position.step == 15 and not learn.model.training)
+        if sum(seen) == passes:
             learn.stop()
 
     with learn.model.register_forward_hook(stop):
-        learn.fit(1, 3e-3)
+        learn.fit(1, rate)
     assert learn.run.status == "stopped" and learn.position.step == 15
     learn.resume()
-    assert learn.run.status == "finished" and len(learn.history.steps) == 15
-    assert learn.temperature == pytest.approx(whole.temperature, rel=0.1)
+    whole.fit(1, rate)
+    assert_same_run(learn, whole)
 
 
 def test_a_sweep_and_an_undo_leave_the_adapters_as_they_were(folder):

@@ -9,16 +9,14 @@ __all__ = ['has_room_to_gain', 'gain_in_errors', 'GiveUp', 'is_adapting', 'earli
 import glob
 import math
 import warnings
-from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..analysis.label_noise import chance_of_a_wrong_label
 from ..analysis.probe import deal_folds, fit_probe
 from ..core.progress import in_notebook
-from ..engine.calibration import fit_temperature
+from ..engine.calibration import brier_scores
 from ..engine.intervals import interval
 from ..engine.metrics import right_rows
 from ..engine.predictions import Predictions
@@ -49,10 +47,7 @@ def has_room_to_gain(learn: Learner) -> bool:
 # %% ../../nbs/experiments/adapting.ipynb #071a9203
 def _squared_errors(found: Predictions) -> Tensor:
     found = found if (honest := found.honest_rows) is None else found.where(honest)
-    labels = found.true_labels()
-    found = replace(found, temperature=fit_temperature(found.logits, labels))
-    hot = labels if labels.ndim == 2 else F.one_hot(labels, len(found.classes))
-    return (found.probabilities - hot).square().sum(dim=1)
+    return brier_scores(found.logits, found.true_labels())
 
 
 def gain_in_errors(new: Predictions, old: Predictions) -> float:

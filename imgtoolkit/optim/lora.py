@@ -93,6 +93,15 @@ class LoRA(AdamW):
                     stack.callback(_merge, layer, down, up, down.data.clone(), up.data.clone())
             yield
 
+    def shrink(self, model: nn.Module, share: float) -> None:
+        """Keep only this `share` of all that the adapters have changed in `model`."""
+        layers = adaptable_layers(model)
+        factors = self._in_place(layers) if layers else []
+        for layer, down, up in zip(layers, factors[::2], factors[1::2], strict=True):
+            whole = up.data.clone()
+            up.data.mul_(share)
+            _merge(layer, down, up, down.data, whole)
+
 
 def _merge(layer: Layer, down: Tensor, up: Tensor, old_down: Tensor, old_up: Tensor) -> None:
     with torch.no_grad():

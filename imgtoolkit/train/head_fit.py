@@ -9,6 +9,7 @@ __all__ = ['familiarity_of', 'HeadLoop', 'SolvingLoop']
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -21,20 +22,27 @@ from ..analysis.embeddings import embed
 from ..analysis.label_noise import chance_of_a_wrong_label
 from ..analysis.probe import FOLDS, deal_folds, fit_probe
 from ..core.devices import DTYPES
-from ..core.distributed import in_process_group, on_first_rank, sum_over_ranks, world
+from imgtoolkit.core.distributed import (
+    gather,
+    in_process_group,
+    on_first_rank,
+    sum_over_ranks,
+    world,
+)
 from ..core.progress import Timer
 from ..core.rng import preserve_rng
 from ..core.state import state_digest
 from ..data.loading.loader import ImageLoader
 from ..data.loading.options import PipelineOptions
 from ..data.loading.samplers import Indices, as_height_width
-from ..engine.calibration import fit_temperature
+from ..engine.calibration import brier_scores, fit_temperature
 from ..engine.engine import Engine
 from ..engine.familiarity import FEWEST_UNSEEN, fit_familiarity
 from ..engine.intervals import Scores
 from ..engine.leaks import leaked_paths
 from ..engine.metrics import class_counts
 from ..models.heads import Features, Head, find_heads, head_weights, set_head
+from ..optim.lora import LoRA
 from .fit import Loop, Outcome
 from .setup import Setup
 
@@ -161,14 +169,18 @@ class HeadLoop(Loop):
         self.at.seconds += timer()
         return features
 
+    def _honest_rows(self) -> list[int] | slice:
+        """Those of validation that have not leaked, or all if all have."""
+        leaked = leaked_paths(valid := self.setup.data.valid, self.setup.trained)
+        return [row for row, path in enumerate(valid.paths) if path not in leaked] or slice(None)
+
     def validation_scores(self) -> Scores:
         """Those of the validation features, which also calibrate the head."""
         if self._valid is None:  # the head is not solved yet
             return super().validation_scores()
         setup, (features, targets) = self.setup, self._valid
         logits, weights = self._logits(features), setup.engine.model.state_dict()
-        leaked = leaked_paths(valid := setup.data.valid, setup.trained)
-        rows = [row for row, path in enumerate(valid.paths) if path not in leaked] or slice(None)
+        valid, rows = setup.data.valid, self._honest_rows()
         seen, labels = map(
             torch.cat, zip((logits[rows], targets[rows]), self._held_out, strict=True)
         )
@@ -180,6 +192,9 @@ class HeadLoop(Loop):
         return setup.predictor.score(valid, logits, setup.loss, setup.metrics)
 
 # %% ../../nbs/train/head_fit.ipynb #4bf743a6
+_PART_OF_THE_WAY = 0.6
+
+
 @contextmanager
 def _centred(head: Head) -> Iterator[None]:
     """A block in which `head` takes a step as if its inputs had a mean of zero."""
@@ -218,7 +233,29 @@ class SolvingLoop(HeadLoop):
         if not at.step:
             set_head(model, *map(torch.zeros_like, head_weights(model)))
         outcome = Loop.train_epoch(self)
-        if outcome == "done" and at.epoch + 1 == at.epochs and self._solve(afresh=True) is None:
+        if outcome == "done" and at.epoch + 1 == at.epochs and not self._solve_and_choose():
             self.save()
             return "stopped"
         return outcome
+
+    def _brier_score(self) -> float:
+        assert self._valid is not None
+        (features, targets), rows = self._valid, self._honest_rows()
+        return float(brier_scores(self._logits(features)[rows], targets[rows]).mean())
+
+    def _solve_and_choose(self) -> bool:
+        """Returns whether that was done, and not stopped."""
+        model, optimizer = self.setup.engine.model, self.driver.optimizer
+        if self._solve(afresh=True) is None:
+            return False
+        if self._valid is None or not isinstance(optimizer, LoRA):
+            return True
+        score, valid = self._brier_score(), self._valid
+        weights, state = deepcopy((model.state_dict(), optimizer.state_dict()))
+        optimizer.shrink(model, _PART_OF_THE_WAY)
+        is_done = self._solve(afresh=True) is not None
+        if not (is_done and gather(self._brier_score() < score)[0]):
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(state)
+            self._valid = valid if is_done else None
+        return is_done
