@@ -2556,6 +2556,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'imgtoolkit/engine/intervals.py'),
                                              'imgtoolkit.engine.intervals.Scores.__init__': ( 'engine/intervals.html#scores.__init__',
                                                                                               'imgtoolkit/engine/intervals.py'),
+                                             'imgtoolkit.engine.intervals.Scores.__reduce__': ( 'engine/intervals.html#scores.__reduce__',
+                                                                                                'imgtoolkit/engine/intervals.py'),
                                              'imgtoolkit.engine.intervals.Scores.__repr__': ( 'engine/intervals.html#scores.__repr__',
                                                                                               'imgtoolkit/engine/intervals.py'),
                                              'imgtoolkit.engine.intervals.Scores.texts': ( 'engine/intervals.html#scores.texts',

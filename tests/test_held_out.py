@@ -209,7 +209,7 @@ def test_a_given_split_that_leaks_is_kept_and_scored_both_ways(tmp_path, fit):
     history = fit(learn := learner(data))
 
     def by_hand(found, leaks):
-        right = found.frame["label"] == found.frame["predicted"]
+        right = found.frame["label"] == np.take(found.classes, found.logits.argmax(dim=1))
         return [right.mean(), right[~found.frame["path"].str.contains(leaks)].mean()]
 
     def both(scores):

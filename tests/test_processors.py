@@ -136,13 +136,18 @@ def test_data_with_the_default_normalisation_gets_the_weights_own(photos, tmp_pa
     save_processor(tmp_path, "vit", size=32)
     data, halves = itk.ImageData.from_folder(photos, size=32), ((0.5,) * 3,) * 2
     learn = itk.fine_tune(data, tmp_path, unfreeze=False, device="cpu")
-    assert "has the mean and std" in capsys.readouterr().out and data.stats == itk.imagenet_stats
+    assert "is prepared for" in capsys.readouterr().out and data.stats == itk.imagenet_stats
     right = itk.ImageData.from_folder(photos, size=32, mean=halves[0], std=halves[1])
-    assert learn.data.origin == right.origin
-    assert torch.equal(next(iter(learn.data.valid))[0], next(iter(right.valid))[0])
+    assert learn.data.stats == right.stats
+    for same in (
+        itk.ImageData.from_origin(learn.data.origin),
+        itk.fine_tune(photos, tmp_path, unfreeze=False, **QUIET).data,
+    ):
+        assert learn.data.origin == same.origin
+        assert torch.equal(next(iter(learn.data.valid))[0], next(iter(same.valid))[0])
     chosen = itk.ImageData.from_folder(photos, size=32, mean=(0,) * 3, std=(1,) * 3)
     with pytest.warns(itk.DataWarning, match="another normalisation"):
-        assert itk.fine_tune(chosen, tmp_path, unfreeze=False, **QUIET).data is chosen
+        assert itk.fine_tune(chosen, tmp_path, unfreeze=False, **QUIET).data.stats == chosen.stats
 
 
 def test_vit_mae_shows_every_patch(tmp_path):

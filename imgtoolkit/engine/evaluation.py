@@ -8,7 +8,6 @@ __all__ = ['Metrics', 'Predictor']
 # %% ../../nbs/engine/evaluation.ipynb #951b934c
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import closing, nullcontext
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -290,6 +289,8 @@ class Predictor:
             module.eval()
             shares = [self._collect(loader, loss=loss) for loader in loaders]
             each = [scores_of(share) for share in shares]
-            whole = copy(each[0]) if len(each) == 1 else scores_of(_joined(shares))
+            whole = scores_of(_joined(shares)) if len(each) > 1 else Scores(each[0])
+        if len(each) == 1:
+            vars(whole).update(vars(each[0]))
         whole["loaders"] = each
         return whole

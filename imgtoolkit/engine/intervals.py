@@ -7,6 +7,7 @@ __all__ = ['interval', 'score_text', 'Scores', 'Difference']
 
 # %% ../../nbs/engine/intervals.ipynb #f47ba270
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,10 @@ class Scores(dict[str, Any]):
             for name, value in self.items()
             if not isinstance(value, list)
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Saved in a user's checkpoint, it must not keep `torch.load` from opening that.
+        return OrderedDict, (), None, None, iter(self.items())
 
     def __repr__(self) -> str:
         said = [*(f"{name} {text}" for name, text in self.texts().items()), self.remark]
