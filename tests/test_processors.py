@@ -139,10 +139,8 @@ def test_data_with_the_default_normalisation_gets_the_weights_own(photos, tmp_pa
     assert "is prepared for" in capsys.readouterr().out and data.stats == itk.imagenet_stats
     right = itk.ImageData.from_folder(photos, size=32, mean=halves[0], std=halves[1])
     assert learn.data.stats == right.stats
-    for same in (
-        itk.ImageData.from_origin(learn.data.origin),
-        itk.fine_tune(photos, tmp_path, unfreeze=False, **QUIET).data,
-    ):
+    opened = itk.fine_tune(photos, tmp_path, unfreeze=False, data_options={"size": 32}, **QUIET)
+    for same in (itk.ImageData.from_origin(learn.data.origin), opened.data):
         assert learn.data.origin == same.origin
         assert torch.equal(next(iter(learn.data.valid))[0], next(iter(same.valid))[0])
     chosen = itk.ImageData.from_folder(photos, size=32, mean=(0,) * 3, std=(1,) * 3)
