@@ -27,6 +27,27 @@ from imgtoolkit.models.processors import (
     measured_options,
 )
 
+# %% ../../nbs/models/hugging_face.ipynb #036e3df3
+_FEW_TOKENS = 400
+
+
+def _attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    scale, dropout = options.get("scaling") or q.shape[-1] ** -0.5, options.get("dropout", 0.0)
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.shape[2] <= _FEW_TOKENS:
+        mixed = F.dropout(((q * scale) @ k.mT).softmax(dim=-1), dropout, dropout > 0) @ v
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale)
+    return mixed.transpose(1, 2).contiguous(), None
+
+
+def _use_quick_attention(config: Any) -> None:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("imgtoolkit", _attention)
+    config._attn_implementation = "imgtoolkit"  # noqa: SLF001
+
 # %% ../../nbs/models/hugging_face.ipynb #9876b7c7
 def _centre_and_spread(patches: Tensor) -> list[Tensor]:
     """The mean of the middle patches of N×H×W×C, and the standard deviation of all."""
@@ -48,6 +69,8 @@ class TransformersClassifier(nn.Module):
             body.config.model_type == "dinov2" and body.config.num_hidden_layers >= 8
         )
         self.reads_layout = False
+        if self._adds_detail:
+            _use_quick_attention(body.config)
         if "ForImageClassification" in type(body).__name__:
             ((name, old),) = find_heads(body).items()
             body.set_submodule(name, nn.Identity())
@@ -60,6 +83,11 @@ class TransformersClassifier(nn.Module):
         if getattr(body.config, "reads_layout", False):
             self.read_layout()
         self.train()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._adds_detail:  # this may be another process
+            _use_quick_attention(self.body.config)
 
     def extra_repr(self) -> str:
         return "takes_bgr=True" * self.takes_bgr  # so that caches and resumes tell it apart
