@@ -74,16 +74,14 @@ def _suggest_pretrained(data: Any) -> None:
 def _tour_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
     import torch
 
+    from imgtoolkit.data.image_data import open_path
+
     if args.model not in (None, *_XRESNETS):
         raise ValueError(
             f"--model {args.model} needs --recipe pretrained. "
             f"Otherwise choose from {', '.join(_XRESNETS)}."
         )
-    data = (
-        itk.ImageData.from_folder(args.folder, **options)
-        if args.folder
-        else itk.sample_data(**options)
-    )
+    data = open_path(args.folder, **options) if args.folder else itk.sample_data(**options)
     _say(data, *data.notes)
     _suggest_pretrained(data)
     torch.manual_seed(args.seed)
@@ -235,7 +233,7 @@ def _parser() -> argparse.ArgumentParser:
     lab.set_defaults(run=_lab)
 
     train = commands.add_parser("train", help="train a classifier on a folder of images")
-    about = "class folders; or, with --recipe pretrained, a table (default: the built-in sample)"
+    about = "class folders, a table, shards or Parquet; quote a pattern (default: the sample)"
     train.add_argument("folder", nargs="?", help=about)
     about = "pretrained suits up to a few thousand images (default: tour, from random weights)"
     train.add_argument("--recipe", choices=_RECIPES, default="tour", help=about)
@@ -261,13 +259,13 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluate = commands.add_parser("evaluate", help="score a classifier, class by class")
     evaluate.add_argument("model", help="an exported classifier")
-    evaluate.add_argument("folder", help="class folders")
+    evaluate.add_argument("folder", help="class folders, shards or Parquet")
     evaluate.add_argument("--report", metavar="FILE", help="also write a page, as .html")
     evaluate.set_defaults(run=_evaluate)
 
     predict = commands.add_parser("predict", help="label images, as CSV on standard output")
     predict.add_argument("model", help="an exported classifier")
-    predict.add_argument("paths", nargs="+", help="images or folders")
+    predict.add_argument("paths", nargs="+", help="images, folders, shards or Parquet")
     predict.add_argument("--threshold", type=float, help='say "unsure" below this probability')
     about = 'give the best class for an image unlike those of training too, and not "unknown"'
     predict.add_argument("--no-unknown", dest="unknown", action="store_false", help=about)

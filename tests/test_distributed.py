@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -10,6 +11,7 @@ import torch
 from helpers import SCRIPT_ENV, TESTS, numbered_folder, python, same_weights, tiny_cnn
 from programs.move import move
 from programs.steer import steer
+from source_helpers import write_sources
 
 import imgtoolkit as itk
 
@@ -39,6 +41,28 @@ def test_metrics_a_dead_rank_and_resume(photos, tmp_path):
     assert "SIGKILL" in torchrun(script, photos, tmp_path / "broken", "kill", 8, status=1)
     torchrun(script, photos, tmp_path / "broken")
     assert same_weights(torch.load(tmp_path / "broken-rank0.pt")["model"], first["model"])
+
+
+def test_two_nodes_with_separate_caches_train_on_every_kind_of_source(tmp_path):
+    write_sources(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def node(rank):
+        launch = ["--nnodes", 2, "--node-rank", rank, "--nproc-per-node", 1]
+        launch += ["--master-addr", "127.0.0.1", "--master-port", port]
+        env = {"GLOO_SOCKET_IFNAME": "lo", "IMGTOOLKIT_CACHE": str(tmp_path / f"cache{rank}")}
+        program = [TESTS / "programs/nodes.py", tmp_path, tmp_path / "rank"]
+        python("-m", "torch.distributed.run", *launch, *program, env=os.environ | SCRIPT_ENV | env)
+        return torch.load(tmp_path / f"rank-{rank}.pt")
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(node, range(2))
+    for ours, theirs in zip(first, second, strict=True):
+        assert same_weights(ours["model"], theirs["model"])
+        assert torch.equal(theirs["last"], first[0]["last"])
+    assert all(same_weights(first[0]["model"], first[i]["model"]) for i in (1, 3))
+    assert any(tmp_path.glob("cache1/shards/*.bin"))
 
 
 def test_the_ranks_adapt_one_model_and_reach_one_verdict(tmp_path):

@@ -28,6 +28,7 @@ from ..data.corrections import Corrections, Decision
 from ..data.image_data import ImageData
 from ..data.images.checks import CheckedImages
 from ..data.images.copies import SAME, find_copies, is_enlarged
+from ..data.images.keys import size_of
 from ..data.images.resizing import Pixels
 from ..data.loading.loader import ImageLoader
 from ..data.remarks import some, warn
@@ -112,14 +113,11 @@ def copy_findings(images: Audited, doubted: Collection[str] = ()) -> list[dict[s
         sets[first].append(row)
 
     def rank(smallest: int, i: int) -> tuple[int, ...]:
-        file, split = Path(images.paths[i]), [*images.loaders].index(images.places[i][0])
+        key, split = images.paths[i], [*images.loaders].index(images.places[i][0])
         blown_up = is_enlarged(checked.take(np.array([i, smallest])), options.colors)
-        size, is_named_so = (
-            file.is_file() and file.stat().st_size,
-            bool(re.search(r"(?i)copy|\(\d+\)", file.name)),
-        )
-        quality = blown_up, -pixels[i], -size
-        return not images.labels(i), str(file) in doubted, *quality, split, is_named_so
+        is_named_so = bool(re.search(r"(?i)copy|\(\d+\)", Path(key).name))
+        quality = blown_up, -pixels[i], -size_of(key)
+        return not images.labels(i), key in doubted, *quality, split, is_named_so
 
     found, pixels = {}, checked.shapes.prod(axis=1).tolist()
     for rows in (rows for rows in sets.values() if len(rows) > 1):
@@ -178,7 +176,7 @@ class Audit:
         for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
             if not isinstance(path, str | os.PathLike):
                 raise TypeError(f"{path!r:.80} is not a path.")
-            places = (str(absolute(place)) for place in (self.data.root / path, path))
+            places = [str(absolute(place)) for place in (self.data.root / path, path)] + [str(path)]
             if (full := next((place for place in places if place in known), None)) is None:
                 raise ValueError(f"{path} is not an audited image. See audit.frame['path'].")
             found.append(full)

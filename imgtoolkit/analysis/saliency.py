@@ -22,12 +22,12 @@ from torch import Tensor, nn
 
 from .grad_cam import grad_cam
 from ..core.arguments import nearest_hint
-from ..data.any_images import Images, as_files
 from ..data.image_data import ImageData
 from ..data.images.resizing import Pixels
 from ..data.loading.options import PipelineOptions
 from ..data.loading.preprocessing import describe_preprocessing, loader_from_description
 from ..data.loading.rendering import to_pixels
+from ..data.sources.any_source import Images, as_keys
 from ..engine.labels import class_names
 from ..viz.images import ImageGrid
 
@@ -119,14 +119,13 @@ def _batch(source: Trained | Shipped, images: Images) -> tuple[Tensor, list[str]
             "This Learner has loaders of its own, so it cannot preprocess an image. "
             "Pass a float N×C×H×W batch, such as next(iter(loader))[0]."
         )
-    with as_files(images, data.options.colors) as (files, names):
-        paths = [names.get(file, file) for file in files]
-        if isinstance(data, Shipped):
-            return data.preprocess(files), paths
-        loader = loader_from_description(
-            files, describe_preprocessing(data.valid), 64, data.valid.device
-        )
-        return torch.cat([x for x, _ in loader] or [torch.empty(0)]), paths
+    keys = as_keys(images, data.options.colors)
+    if isinstance(data, Shipped):
+        return data.preprocess(keys), keys
+    loader = loader_from_description(
+        keys, describe_preprocessing(data.valid), 64, data.valid.device
+    )
+    return torch.cat([x for x, _ in loader] or [torch.empty(0)]), keys
 
 
 def _targets(label: str | Sequence[str], classes: list[str], count: int) -> Tensor:

@@ -201,7 +201,7 @@ def open_training(
         part.listing.remarks.doubts.append(
             f"Classes with no readable image were left out: {some(lost)}."
         )
-    if listing.call and listing.call[0] == "from_folder":
+    if listing.by_folders:
         part = part.narrowed_to(without_masks(part.listing, part.images, [] if given else readable))
     memory = memory_file(settings.cache_folder, listing.root, f"copies{len(readable)}")
     # Deep images have no scale yet, so each is compared on one that fits them all.

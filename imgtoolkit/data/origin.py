@@ -22,7 +22,14 @@ from .sources.walking import absolute
 
 # %% ../../nbs/data/origin.ipynb #2447b22c
 ORIGIN_VERSION = 2
-_METHODS = ("from_folder", "from_csv", "from_split_files", "sample_data")
+_METHODS = (
+    "from_folder",
+    "from_csv",
+    "from_split_files",
+    "from_shards",
+    "from_parquet",
+    "sample_data",
+)
 
 
 def _plain(value: object) -> object:
@@ -43,7 +50,7 @@ def write_origin(
     options: PipelineOptions,
     corrected: str | None = None,
 ) -> dict[str, Any] | None:
-    """The call as plain values, or None if an argument is a function or a DataFrame."""
+    """The call as plain values, or None if an argument is a function or is in memory."""
     if call is None:
         return None
     method, kept = call[0], call[1] | vars(settings) | vars(options)

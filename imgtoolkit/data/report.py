@@ -149,6 +149,7 @@ def leaks_between(
         [*ours.splits, *["test"] * len(theirs.paths)],
         [column.get(path, "") for path in images.paths] if column else [],
         source.group_column,
+        in_shards=ours.in_shards or theirs.in_shards,
     )
     pictures, pattern = copies[:, OR_TURNED], settings.group_pattern
     both.groups = find_groups(both, pictures, images.thumbnails, pattern, drawn=False).names

@@ -7,8 +7,7 @@ __all__ = ['check_export_path', 'Shipment', 'export_classifier', 'Evaluation', '
 
 # %% ../../nbs/deploy/classifier.ipynb #e6100ca1
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,6 @@ from ..core.describe import describe_layers
 from ..core.devices import native_precision
 from ..core.distributed import resolve_device
 from ..core.files import StrPath, atomic_write
-from ..data.any_images import Images, as_files
 from ..data.corrections import as_corrected
 from ..data.image_data import ImageData
 from ..data.images.checks import values_seen
@@ -33,7 +31,7 @@ from ..data.loading.preprocessing import describe_preprocessing, loader_from_des
 from ..data.masks import without_masks
 from ..data.opening import respelled
 from ..data.remarks import warn
-from ..data.sources.folders import list_source
+from ..data.sources.any_source import Images, as_keys, list_source
 from imgtoolkit.deploy.card import (
     CLASSIFIER_VERSION,
     packed_digests,
@@ -199,22 +197,18 @@ class Classifier:
         self._predictor = Predictor(engine, self.classes, self.multi_label, trained, gauge)
         self._values_seen = card.get("values_seen")
 
-    @contextmanager
-    def _loader(
-        self, images: Images, batch_size: int, on_bad_file: str
-    ) -> Iterator[tuple[ImageLoader, dict[str, str]]]:
+    def _loader(self, images: Images, batch_size: int, on_bad_file: str) -> ImageLoader:
         check_number("batch_size", batch_size, 1, whole=True)
         check_choice("on_bad_file", on_bad_file, ("skip", "raise"))
-        with as_files(images, self.options.colors, on_bad_file) as (files, names):
-            settings = self.preprocessing, batch_size, self.device, on_bad_file, self._values_seen
-            yield loader_from_description(files, *settings), names
+        keys = as_keys(images, self.options.colors, on_bad_file)
+        settings = self.preprocessing, batch_size, self.device, on_bad_file, self._values_seen
+        return replace(loader_from_description(keys, *settings), owner=self)
 
     def _predictions(
         self, images: Images, batch_size: int, on_bad_file: str, unknown: bool
     ) -> Predictions:
-        with self._loader(images, batch_size, on_bad_file) as (loader, names):
-            found = self._predictor.predict_alone(loader)
-        paths = [names.get(path, path) for path in found.paths or ()]
+        found = self._predictor.predict_alone(self._loader(images, batch_size, on_bad_file))
+        paths = list(map(str, found.paths or ()))  # a key would keep its image in memory
         known = found.known if unknown else None
         return replace(found, paths=paths, temperature=self.temperature, known=known)
 
@@ -224,8 +218,7 @@ class Classifier:
         Args:
             images: As for `predict`.
         """
-        with self._loader(images, 64, "raise") as (loader, _):
-            batches = [x for x, _ in loader]
+        batches = [x for x, _ in self._loader(images, 64, "raise")]
         if not batches:
             raise ValueError("There are no images to preprocess.")
         return torch.cat(batches)
@@ -255,8 +248,8 @@ class Classifier:
         """A row per image: `path`, `label` and `probability`; lists of both if multi-label.
 
         Args:
-            paths: A file, a folder, a PIL image, a file's bytes, an open file or a `uint8` H×W×3
-                RGB array, or a list of any of them.
+            paths: A file, a folder, shards, a PIL image, a file's bytes, an open file or a `uint8`
+                H×W×3 RGB array, or a list of any of them.
             threshold: The label is "unsure" where the probability is lower. If multi-label, where
                 any class's yes or no is less sure than this.
             batch_size: How many images the model takes at once.
@@ -275,11 +268,11 @@ class Classifier:
         """How well it does on labelled images: `["accuracy"]`, `.per_class` and `.frame`.
 
         Args:
-            folder: Of class folders, which are matched by name. Corrections in it or above it
-                apply, and unreadable files are skipped with a warning.
+            folder: Class folders, shards or Parquet, whose labels are matched by name. Corrections
+                in it or above it apply, and unreadable files are skipped with a warning.
             batch_size: How many images the model takes at once.
         """
-        listing = respelled(list_source(folder, self.classes), self.classes)
+        listing = respelled(list_source(folder, self.classes, self.options.colors), self.classes)
         listing = as_corrected(listing, self.classes)
         labels = dict(zip(listing.paths, listing.labels, strict=True))
         if not (names := sorted({name for label_set in labels.values() for name in label_set})):
@@ -291,13 +284,13 @@ class Classifier:
         skipped = [f"Skipped {path}: {reason}." for path, reason in listing.skipped]
         for doubt in listing.remarks.doubts + skipped:
             warn(doubt)
-        with self._loader(listing.paths, batch_size, "skip") as (loader, _):
-            images, readable = loader.store.images, {*loader.paths}
-            listing = listing.where(path in readable for path in listing.paths)
-            photos = set(without_masks(listing, images, ()).paths)
-            rows = np.flatnonzero([path in photos for path in images.paths])
-            found = self._predictor.predict_alone(loader := replace(loader, indices=rows))
-            found.loader = loader
+        loader = self._loader(listing.paths, batch_size, "skip")
+        images, readable = loader.store.images, {*loader.paths}
+        listing = listing.where(path in readable for path in listing.paths)
+        photos = set((without_masks(listing, images, ()) if listing.by_folders else listing).paths)
+        rows = np.flatnonzero([path in photos for path in images.paths])
+        found = self._predictor.predict_alone(loader := replace(loader, indices=rows))
+        found.loader = loader
         if not found.paths:
             raise ValueError(f"No image in {folder} can be used.")
         known = Targets([labels[path] for path in found.paths], self.classes, self.multi_label)

@@ -205,7 +205,7 @@ class Predictor:
         if len(shares) > 1 and whole.paths and isinstance(loader, ImageLoader):
             place = {path: row for row, path in enumerate(loader.paths)}
             order = torch.tensor([place[path] for path in whole.paths]).argsort(stable=True)
-            paths = [whole.paths[row] for row in order.tolist()]
+            paths = [loader.paths[place[whole.paths[row]]] for row in order.tolist()]  # as keys
             logits, targets = whole.logits[order], whole.targets[order]
             known = None if whole.known is None else whole.known[order]
             return replace(whole, logits=logits, targets=targets, paths=paths, known=known)

@@ -23,7 +23,7 @@ from ..core.arguments import check_number
 from ..core.distributed import join_process_group
 from ..core.files import StrPath
 from ..core.rng import preserve_rng
-from ..data.image_data import ImageData
+from ..data.image_data import ImageData, open_path
 from ..data.images.store import ImageStore
 from ..data.loading.loader import ImageLoader
 from ..data.loading.options import PipelineOptions
@@ -75,7 +75,7 @@ def data_to_audit(source: Learner | ImageData | StrPath, corrections: StrPath | 
     """The images of a Learner, or of a folder."""
     data = source.data if isinstance(source, Learner) else source
     if isinstance(data, str | os.PathLike):
-        return ImageData.from_folder(data, cache=False, corrections=corrections or True)
+        return open_path(data, cache=False, corrections=corrections or True)
     if not isinstance(data, ImageData):
         raise TypeError("audit needs image files: an ImageData, or a Learner on one.")
     return data

@@ -19,7 +19,7 @@ from ..core.distributed import world
 from ..core.files import StrPath
 from ..core.rng import preserve_rng, seed_everything
 from ..core.state import state_digest
-from ..data.image_data import ImageData
+from ..data.image_data import ImageData, open_path
 from ..data.remarks import some, warn
 from ..engine.predictions import Predictions
 from .adapting import adapt, earlier_try, has_room_to_gain
@@ -30,12 +30,6 @@ from ..train.learner import Learner
 from ..train.resume import ResumeError
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #fe94ba4d
-def _open_data(source: StrPath, backbone: Backbone, given: Mapping[str, Any]) -> ImageData:
-    is_table = Path(source).expanduser().is_file()
-    opener = ImageData.from_csv if is_table else ImageData.from_folder
-    return opener(source, **{**backbone.options(given), **given})
-
-
 def _lr_scales(model: nn.Module) -> dict[str, float]:
     """For a peak of 1e-3, of which the body gets a small part: it must not outrun its head."""
     scales, heads = layerwise_lr_scales(model, 0.1), layer_groups(model)[-1]
@@ -120,7 +114,7 @@ def fine_tune(
     """A trained, calibrated Learner from pretrained weights. Each class counts the same.
 
     Args:
-        folder_or_data: Class folders, a table of labels as for `ImageData.from_csv`, or an
+        folder_or_data: The path of class folders, a table of labels, shards or Parquet; or an
             `ImageData`. Of that, the options that you left at their defaults become the model's.
         model: A timm name, a Hugging Face id, a folder with either kind of model, or one of our
             exports. The default has the Apache 2.0 licence, and downloads 88 MB once.
@@ -129,7 +123,7 @@ def fine_tune(
         unfreeze: Whether to adapt the network after the head, with LoRA. "auto" does unless the
             head leaves little to gain. It is undone if it validates worse.
         epochs: Of that second stage. By default 3 to 10, more for fewer images.
-        data_options: For a folder or a table: options of its `ImageData`, in place of the model's.
+        data_options: For a path: options of its `ImageData`, in place of the model's.
         precision, progress, device: As for `Learner`.
 
     Example:
@@ -146,7 +140,8 @@ def fine_tune(
         )
     backbone = Backbone(model)
     if not isinstance(folder_or_data, ImageData):
-        data = _open_data(folder_or_data, backbone, {"device": device, **(data_options or {})})
+        given = {"device": device, **(data_options or {})}
+        data = open_path(folder_or_data, **backbone.options(given) | given)
         notes = data.notes
     elif data_options:
         raise ValueError("data_options are for a folder. Give them to the ImageData instead.")

@@ -12,12 +12,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ..core.arguments import check_number, spells_out
 from ..core.files import StrPath
 from ..core.rng import preserve_rng, seed_everything
-from ..data.image_data import ImageData
+from ..data.image_data import ImageData, open_path
 from ..data.loading.options import image_sizes
 from ..data.loading.samplers import as_height_width
+from ..data.sources.any_source import constructor_for
 from ..data.sources.folders import usual_side
 from ..engine.epochs import ResumableLoader
 from ..models.fast_resnet import FastResNet
@@ -75,6 +78,29 @@ def _choose(size: Any, is_long: bool) -> _Choices:
 _MANY_STEPS = 2000
 
 
+def _open_folder(folder: StrPath, given: dict[str, Any], is_long: bool) -> ImageData:
+    largest = _LONG_RUN_SIDE if is_long else _PHOTO_SIDE
+    size = given.get("size") or min(usual_side(folder) or largest, largest)
+    keywords: dict[str, Any] = {"size": size, **_choose(size, is_long).data, **given}
+    data = ImageData.from_folder(folder, **keywords)
+    if data.options.flip and "flip" not in given and data.mirror_classes:
+        keywords["flip"] = "auto"
+        return ImageData.from_folder(folder, **keywords)
+    return data
+
+
+def _suited(data: ImageData, is_long: bool) -> ImageData:
+    """The twin of `data` with the recipe's options in place of the default ones."""
+    usual = int(np.median(data.train.store.shapes.min(axis=1)))
+    size = min(usual, _LONG_RUN_SIDE if is_long else _PHOTO_SIDE)
+    wanted = {"size": size} | _choose(
+        data.options.size if "size" in data.chosen else size, is_long
+    ).data
+    kept = data.chosen | ({"flip"} if not data.options.flip else set())
+    changes = {name: value for name, value in wanted.items() if name not in kept}
+    return data._with_options(**{"batch_size": data.batch_size} | changes)  # noqa: SLF001
+
+
 def _network(data: ImageData, chosen: _Choices, epochs: int) -> FastResNet:
     images = ResumableLoader(data.train).peek()[0].float()
     side, (kernel, stride, channels) = min(map(min, image_sizes(data.options))), chosen.stem
@@ -102,7 +128,7 @@ _LEARNERS = {
 
 @spells_out(_LEARNERS | _CHOSEN | {"validate_every": None}, [Learner])
 def fast_recipe(
-    folder: StrPath,
+    folder: StrPath | ImageData,
     *,
     seed: int = 0,
     epochs: int | None = None,
@@ -112,11 +138,12 @@ def fast_recipe(
     """A small residual network with Muon, set up to train quickly from random weights.
 
     Args:
-        folder: Class folders, as for `ImageData.from_folder`.
+        folder: The path of class folders, a table of labels, shards or Parquet; or an `ImageData`.
+            Of that, the options that you left at their defaults become the recipe's.
         seed: Decides the weights and the batches.
         epochs: 10 unless given. From 20 on, the network is larger, and photos grow to 160 px and
             get stronger augmentation and a `weight_decay` of 0.12.
-        data_options: Options of `ImageData.from_folder`, in place of the recipe's.
+        data_options: For a path: options of its `ImageData`, in place of the recipe's.
         validate_every: Validate after every n-th epoch. By default only after the last.
 
     Example:
@@ -126,17 +153,18 @@ def fast_recipe(
     if epochs is not None:
         check_number("epochs", epochs, 1, whole=True)
     given, is_long = dict(data_options or {}), (epochs or 0) >= _LONG_RUN
-    largest = _LONG_RUN_SIDE if is_long else _PHOTO_SIDE
-    size = given.get("size") or min(usual_side(folder) or largest, largest)
-    chosen = _choose(size, is_long)
+    if isinstance(folder, ImageData) and given:
+        raise ValueError("data_options are for a path. Give them to the ImageData instead.")
+    given.setdefault("device", learner_options.get("device"))
+    if isinstance(folder, ImageData):
+        data = _suited(folder, is_long)
+    elif constructor_for(folder) == "from_folder":  # whose size is had without opening it twice
+        data = _open_folder(folder, given, is_long)
+    else:
+        data = _suited(open_path(folder, **given), is_long)
+    chosen = _choose(data.options.size, is_long)
     options, lr = _CHOSEN | chosen.learner | learner_options, 0.02
     epochs = epochs or chosen.epochs
-    given.setdefault("device", learner_options.get("device"))
-    keywords: dict[str, Any] = {"size": size, **chosen.data, **given}
-    data = ImageData.from_folder(folder, **keywords)
-    if data.options.flip and "flip" not in given and data.mirror_classes:
-        keywords["flip"] = "auto"
-        data = ImageData.from_folder(folder, **keywords)
     with preserve_rng():
         seed_everything(seed)
         model = _network(data, chosen, epochs)

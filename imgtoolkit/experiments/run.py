@@ -156,7 +156,7 @@ class Run(RunRecord):
 
         Args:
             model: The network, unless it was an unedited XResNet, fast recipe or timm model.
-            data: The data, unless it was an `ImageData` from a folder, a table file or split files.
+            data: The data, unless it was an `ImageData` from files on a disk.
             loss, optimizer, metrics, callbacks: As for `Learner`, if they were your own code.
             device: Where to train.
         """

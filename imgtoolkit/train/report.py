@@ -182,13 +182,14 @@ _INTERVAL = (
 # %% ../../nbs/train/report.ipynb #615ed57b
 def _source(data: ImageData) -> Path:
     """The table or the folder that the data was opened from."""
-    return Path((data.origin or {"arguments": {}})["arguments"].get("csv", data.root))
+    arguments = (data.origin or {"arguments": {}})["arguments"]
+    return Path(arguments.get("csv", data.root))
 
 
 def _opening(data: ImageData) -> str:
     """The call that opens `data`, with the options that are not the defaults."""
     if not data.origin:
-        return "data = ...  # Not captured: it came from a DataFrame, or has a function."
+        return "data = ...  # Not captured: it was in memory, or has a function."
     method, arguments = data.origin["method"], data.origin["arguments"]
     usual = json.loads(json.dumps(vars(DataSettings()) | vars(PipelineOptions()), default=str))
 

@@ -17,7 +17,7 @@ from torch import nn
 from ..analysis.audit import Audit
 from ..core.files import StrPath
 from ..core.rng import preserve_rng
-from ..data.corrections import Corrections, Decision, tally
+from ..data.corrections import NO_FILE, Corrections, Decision, tally
 from ..data.image_data import ImageData
 from ..data.remarks import Remarks, some
 from ..deploy.classifier import check_export_path
@@ -361,7 +361,7 @@ class ReviewView(LearnerPanel):
         file = review.corrections.file
         doubts = "".join(map(warning_html, remarks.doubts))
         if file is None:
-            return warning_html("The data was opened with corrections=False, so none can be saved.")
+            return warning_html(f"{NO_FILE} To save decisions, name a file in corrections=.")
         if file.parent == review.data.root:  # a saved notebook need not tell where that is
             file = Path(file.parent.name, file.name)
         left = sum(path not in decisions for path in review.cards)

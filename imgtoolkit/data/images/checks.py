@@ -4,15 +4,13 @@
 
 # %% auto #0
 __all__ = ['FACTS', 'SHORT_DIGEST', 'recall', 'remember', 'one_at_a_time', 'remembered', 'beyond_cap', 'places_in',
-           'CheckedImages', 'stamp_of', 'digest', 'memory_file', 'check_images', 'usual_range', 'fitting_range',
-           'widest_range', 'settle_value_range', 'values_seen', 'out_of_range']
+           'CheckedImages', 'digest', 'memory_file', 'check_images', 'usual_range', 'fitting_range', 'widest_range',
+           'settle_value_range', 'values_seen', 'out_of_range']
 
 # %% ../../../nbs/data/images/checks.ipynb #70f375da
 import hashlib
 import json
-import os
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,6 +24,7 @@ from filelock import FileLock
 from ...core.files import atomic_write
 from ...core.progress import progress_bar
 from .colors import ValueRange
+from .keys import stamps_of, taken
 from imgtoolkit.data.images.reading import (
     FLOATS,
     INTEGERS,
@@ -111,6 +110,7 @@ FACTS = np.dtype(
         ("deep", "u1"),
         ("low", "f4"),
         ("high", "f4"),
+        ("is_jpeg", "?"),
     ]
 )
 
@@ -126,7 +126,7 @@ class CheckedImages(NamedTuple):
 
     def take(self, rows: Array) -> "CheckedImages":
         """Some of the images."""
-        return CheckedImages([self.paths[row] for row in rows], self.facts[rows])
+        return CheckedImages(taken(self.paths, rows), self.facts[rows])
 
     def without(self, errors: Sequence[BadImageError]) -> "CheckedImages":
         """The images that `errors` do not name."""
@@ -136,7 +136,7 @@ class CheckedImages(NamedTuple):
     @property
     def shapes(self) -> Array:
         """The upright heights and widths, N×2."""
-        return np.stack([self.facts["height"], self.facts["width"]], axis=1).astype(np.int64)
+        return np.stack([self.facts["height"], self.facts["width"]], axis=1)
 
     @property
     def thumbnails(self) -> Array:
@@ -148,18 +148,6 @@ class CheckedImages(NamedTuple):
     def digests(self) -> list[str]:
         """A hex hash of each file's bytes."""
         return [value.hex() for value in self.facts["digest"].tolist()]
-
-
-def stamp_of(path: str) -> int:
-    """A number that changes when the file does."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path per file would double the time)
-    except (OSError, ValueError):
-        return 0
-    changed = status.st_ctime_ns
-    if changed % 10**9 == 0 and abs(time.time_ns() - changed) < 2 * 10**9:
-        return time.time_ns()  # on a clock of whole seconds, a second change would not show
-    return hash((status.st_ino, status.st_size, status.st_mtime_ns, changed))
 
 
 def _key_of(path: str) -> bytes:
@@ -186,8 +174,9 @@ def _recalled(memory: Path | None) -> Array:
 
 def _current_facts(known: Array, keys: Array, stamps: Array) -> Array:
     """A row per key, with a height of 0 where `known` has none that still holds."""
-    if np.array_equal(known["key"], keys):
-        facts = known  # the usual case, which needs no second copy
+    start = int(np.argmax(known["key"] == keys[0])) if len(known) and len(keys) else 0
+    if np.array_equal(known["key"][start : start + len(keys)], keys):
+        facts = known[start : start + len(keys)]  # the usual case, which needs no second copy
     else:
         facts = known[places_in(known["key"], keys)] if len(known) else np.zeros(len(keys), FACTS)
     facts["height"][(facts["key"] != keys) | (facts["stamp"] != stamps)] = 0
@@ -229,7 +218,7 @@ def check_images(
 ) -> tuple[CheckedImages, list[BadImageError]]:
     """The readable images in their order, and an error for each other file."""
     keys = np.fromiter(map(_key_of, paths), "V8", len(paths)).view("u8")
-    stamps = np.fromiter(map(stamp_of, paths), "i8", len(paths))
+    stamps = stamps_of(paths)
     facts = _current_facts(_recalled(memory), keys, stamps)
     if facts["height"].all():
         return CheckedImages(paths, facts), []

@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from .checks import CheckedImages
 from .colors import Colors
+from .keys import size_of
 from .reading import THUMBNAIL_SIDE, BadImageError, read_region, read_squashed
 from .resizing import Array, resized
 
@@ -148,15 +149,15 @@ class _Judge:
 
     def is_copy(self, *pair: tuple[int, int]) -> bool:
         """Whether two images are one picture. Each is given as its row and its turn."""
-        files = [Path(self.paths[row]) for row, _ in pair]
+        keys = [self.paths[row] for row, _ in pair]
         shapes = [self.shapes[row].tolist()[:: -1 if turn & 4 else 1] for row, turn in pair]
-        is_converted = shapes[0] != shapes[1] or files[0].suffix != files[1].suffix
+        is_converted = shapes[0] != shapes[1] or Path(keys[0]).suffix != Path(keys[1]).suffix
         small, large = (min(side, *shapes[0], *shapes[1]) for side in (_CLOSER_SIDE, _CLOSEST_SIDE))
         try:
             one, other = (_turned(self._small(row, small), turn) for row, turn in pair)
             if not _same_detail(one, other, is_converted):
                 return False
-            less, more = sorted(file.stat().st_size for file in files)
+            less, more = sorted(map(size_of, keys))
             is_saved_alike = not is_converted and less > 0.9 * more
             finest = min(_FINEST_SIDE, *shapes[0]) if is_saved_alike else large
             for side in sorted({large, finest}):
@@ -165,7 +166,7 @@ class _Judge:
                     return False
             centres = (_grey(_turned(self._centre(row), turn)) for row, turn in pair)
             return not is_saved_alike or _same_grain(*centres)
-        except (BadImageError, OSError):
+        except BadImageError:
             return False
 
 # %% ../../../nbs/data/images/copies.ipynb #32d13dd2

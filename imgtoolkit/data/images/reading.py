@@ -9,13 +9,9 @@ __all__ = ['IMAGE_SUFFIXES', 'MAX_PIXELS', 'PIXELS_AT_ONCE', 'THUMBNAIL_SIDE', '
 
 # %% ../../../nbs/data/images/reading.ipynb #e384e6e7
 import hashlib
-import io
-import os
-import stat
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -23,6 +19,7 @@ from PIL import Image, UnidentifiedImageError
 
 from ...core.files import StrPath
 from .colors import Colors, deep_values, profile_conversion, scaled, to_srgb
+from .keys import READ_WHOLE, open_content
 from .resizing import STRIP_PIXELS, Array, Pixels, pixel_boxes, resized
 
 # %% ../../../nbs/data/images/reading.ipynb #4b26e3bb
@@ -34,7 +31,6 @@ MAX_PIXELS = 175_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "HEIF", "AVIF", "PPM", "JPEG2000", "JXL")
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
 _AS_USUAL = Colors()
-_READ_WHOLE = 16 << 20
 
 
 class BadImageError(ValueError):
@@ -64,34 +60,24 @@ def _open(file: BinaryIO) -> Image.Image:
     return Image.open(file, formats=["HEIF"])
 
 
-def _content(path: StrPath) -> BinaryIO:
-    """The open file. A small one is read in one go, since each call into the system costs."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path per file is slow)
-    except FileNotFoundError:
-        status = None
-    if not (status and stat.S_ISREG(status.st_mode)):
-        raise OSError("the link is broken" if Path(path).is_symlink() else "there is no such file")
-    if status.st_size > _READ_WHOLE:
-        return Path(path).open("rb")
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-    try:
-        content = os.read(descriptor, status.st_size)
-        while len(content) < status.st_size and (more := os.read(descriptor, status.st_size)):
-            content += more
-        return io.BytesIO(content)
-    finally:
-        os.close(descriptor)
+@contextmanager
+def _as_image(content: BinaryIO | Array, hashed: Any) -> Iterator[Image.Image]:
+    if isinstance(content, np.ndarray):
+        if hashed:
+            hashed.update(f"{content.dtype}{content.shape}".encode() + content.tobytes())
+        yield Image.fromarray(content)
+        return
+    with content as file:
+        while hashed and (chunk := file.read(READ_WHOLE)):
+            hashed.update(chunk)
+        yield _open(file)
 
 
 @contextmanager
 def _opened(path: StrPath, hashed: Any = None) -> Iterator[Image.Image]:
     """The file with its header read; any failure in the block becomes a `BadImageError`."""
     try:
-        with _content(path) as file:
-            while hashed and (chunk := file.read(_READ_WHOLE)):
-                hashed.update(chunk)
-            image = _open(file)
+        with _as_image(open_content(path), hashed) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -174,7 +160,7 @@ def read_image(
     """The upright sRGB image as a `uint8` H×W×3 array, with transparency on white.
 
     Args:
-        path: An image file. One that cannot be read raises `BadImageError`.
+        path: An image file, or a `path` from `data.frame`. A bad one raises `BadImageError`.
         value_range: The (black, white) values of an image with more than 8 bits a channel.
         color_profiles: Whether an embedded colour profile is applied.
 
@@ -252,6 +238,7 @@ class ImageFacts(NamedTuple):
     deep: int = 0  # INTEGERS or FLOATS, if it has more than 8 bits a channel
     low: float = 0  # the extremes of a deep image
     high: float = 0
+    is_jpeg: bool = False
 
 
 def inspect_image(path: StrPath) -> ImageFacts:
@@ -269,9 +256,8 @@ def inspect_image(path: StrPath) -> ImageFacts:
         drafted = image.draft("L", (2 * THUMBNAIL_SIDE, 2 * THUMBNAIL_SIDE))
         grey = image if image.mode == "L" else image.convert("L")
         thumbnail = _squashed(grey, THUMBNAIL_SIDE, drafted and drafted[1], orientation).tobytes()
-        return ImageFacts(
-            height, width, plain and not turned_by_xmp, has_profile, thumbnail, digest
-        )
+        suits_dali = plain and not turned_by_xmp
+        return ImageFacts(height, width, suits_dali, has_profile, thumbnail, digest, is_jpeg=True)
 
 
 def _inspect_in_full(

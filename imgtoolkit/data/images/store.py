@@ -25,9 +25,9 @@ from imgtoolkit.data.images.checks import (
     places_in,
     recall,
     remember,
-    stamp_of,
 )
 from .colors import Colors
+from .keys import Keys, bytes_of, stamps_of, taken
 from .reading import BadImageError, inspect_image, read_region, read_resized
 from .resizing import Array, Pixels, pixel_boxes
 
@@ -38,8 +38,9 @@ _PLACES = np.dtype([("key", "u8"), ("start", "i8"), ("end", "i8")])
 
 def shrunken_shapes(shapes: Array, side: int) -> Array:
     """Heights and widths with the shorter side cut down to `side`; nothing is enlarged."""
-    scale = np.minimum(1, side / shapes.min(axis=1, keepdims=True))
-    return np.asarray(np.rint(shapes * scale), np.int64)
+    served, is_large = shapes.copy(), (shorter := shapes.min(axis=1, keepdims=True))[:, 0] > side
+    served[is_large] = np.rint(shapes[is_large] * (side / shorter[is_large]))
+    return served
 
 
 def _reserve(path: Path, keys: Array, sizes: Array, cap: int) -> tuple[Array, int]:
@@ -129,7 +130,6 @@ class PixelCache:
             return b""
 
 # %% ../../../nbs/data/images/store.ipynb #3ad08197
-_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 _SMALL = 256 * 256  # pixels that are read sooner than another thread could be asked to
 
 
@@ -150,17 +150,22 @@ class ImageStore:
         self.refused: set[int] = set()  # those of them that it has failed on
         self.dali_error: str | None = None  # why DALI was given up, if it was
         self.dali_error_told = False
-        self._stamps, self._digests = facts["stamp"].copy(), facts["digest"].copy()
+        self._stamps, self._digests = facts["stamp"].copy(), facts["digest"].astype("V8")
+        keys = images.paths
+        is_raw = isinstance(keys, Keys) and keys.source.holds_pixels
+        # Pixels that need no shrinking are served from where they are.
+        self._at_hand = is_raw and np.array_equal(self._served, self.shapes)
 
     def refresh(self, indices: Array) -> None:
         """Notice which of these files were replaced. They are read anew from now on."""
         paths, facts = self.images.paths, self.images.facts
-        for index, known in zip(indices.tolist(), self._stamps[indices].tolist(), strict=True):
-            if (stamp := stamp_of(paths[index])) in (known, 0):
-                continue
+        stamps = stamps_of(taken(paths, indices))
+        is_new = (stamps != self._stamps[indices]) & (stamps != 0)
+        for index, stamp in zip(indices[is_new].tolist(), stamps[is_new].tolist(), strict=True):
             with suppress(BadImageError):  # reading it will say why
                 facts[index] = (facts["key"][index], stamp, *inspect_image(paths[index]))
-            if facts["stamp"][index] != stamp or facts["digest"][index] != self._digests[index]:
+            is_same = facts["digest"].item(index).startswith(self._digests.item(index))
+            if facts["stamp"][index] != stamp or not is_same:
                 shape = self.images.take(np.array([index])).shapes
                 self.shapes[index], self._slots[index], self.for_dali[index] = shape, -1, False
                 self._served[index] = shrunken_shapes(shape, self.shrink_to or shape.min())
@@ -168,11 +173,20 @@ class ImageStore:
 
     def beyond_nvjpeg(self) -> Array:
         """The images that a GPU cannot decode."""
-        is_jpeg = [path.lower().endswith(_JPEG_SUFFIXES) for path in self.images.paths]
-        return np.flatnonzero(~(self.for_dali & np.array(is_jpeg, bool)))
+        return np.flatnonzero(~(self.for_dali & self.images.facts["is_jpeg"]))
+
+    def files_for_dali(self, indices: Array) -> dict[int, Array]:
+        """By place in `indices`, the bytes of those that DALI may decode, as they were checked."""
+        keys = taken(self.images.paths, indices)
+        is_fit = self.for_dali[indices] & (stamps_of(keys) == self.images.facts["stamp"][indices])
+        places = np.flatnonzero(is_fit & ~np.isin(indices, [*self.refused]))
+        files = zip(places.tolist(), bytes_of(taken(keys, places)), strict=True)
+        return {place: file for place, file in files if file is not None}
 
     def keep_in(self, folder: Path, root: Path, cap: int, only: Array | None = None) -> None:
         """Remember the images, or `only` some, in `folder`. Raises `OSError` if that fails."""
+        if self._at_hand:
+            return
         name = digest([str(root), self.shrink_to, *self.colors])
         chosen = slice(None) if only is None else only
         shapes = self._served[chosen]
@@ -180,6 +194,9 @@ class ImageStore:
         self._slots[chosen], self.for_dali[chosen] = np.arange(len(shapes)), False
 
     def _whole(self, index: int, slot: int) -> Pixels:
+        if self._at_hand and isinstance(keys := self.images.paths, Keys):
+            raw = np.asarray(keys.source.content(keys.rows.item(index)))
+            return raw if raw.ndim == 3 else raw[..., None].repeat(3, axis=2)
         cache = self.cache if slot >= 0 else None
         if cache and (pixels := cache.read(slot)) is not None:
             return pixels
@@ -191,7 +208,7 @@ class ImageStore:
 
     def _crop(self, index: int, slot: int, box: Array, exact: list[int]) -> Pixels | BadImageError:
         try:
-            if slot < 0 and not self.shrink_to:  # by shares: the file may have been replaced
+            if slot < 0 and not (self.shrink_to or self._at_hand):  # by shares: it may be replaced
                 return read_region(self.images.paths[index], box, self.colors)
             top, left, height, width = exact
             return self._whole(index, slot)[top : top + height, left : left + width].copy()
@@ -204,6 +221,7 @@ class ImageStore:
         """Each image's box as pixels, or the reason why it cannot be read."""
         slots, exact = self._slots[indices], pixel_boxes(boxes, self._served[indices])
         is_small = self._served[indices].prod(axis=1).max(initial=0) <= _SMALL or self.shrink_to
-        quick = is_small and self.cache and (slots >= 0).all() and self.cache.holds(slots)
+        is_cached = self.cache and (slots >= 0).all() and self.cache.holds(slots)
+        quick = is_small and (is_cached or self._at_hand)
         work = (self._crop, indices.tolist(), slots.tolist(), boxes, exact.tolist())
         return list(map(*work) if quick or not pool else pool.map(*work))

@@ -97,11 +97,11 @@ _pipelines = WeakKeyDictionary[object, tuple[str, _Idle]]()
 def _kept_pipelines(loader: "ImageLoader", *settings: object) -> _Idle | None:
     """Those of the loader's last loop, if that had the same `settings`."""
     if loader.device.type != "cuda" or loader.store.dali_error:
-        _pipelines.pop(loader, None)
+        _pipelines.pop(loader.owner or loader, None)
         return None
     made_for = repr((loader.device, loader.training, *settings))
-    if (kept := _pipelines.get(loader)) is None or kept[0] != made_for:
-        kept = _pipelines[loader] = made_for, defaultdict(list)
+    if (kept := _pipelines.get(owner := loader.owner or loader)) is None or kept[0] != made_for:
+        kept = _pipelines[owner] = made_for, defaultdict(list)
     return kept[1]
 
 # %% ../../../nbs/data/loading/loader.ipynb #f972eca2
@@ -133,6 +133,7 @@ class ImageLoader(EpochCounter):
     on_bad_file: str = "skip"
     epochs: int | None = None
     leaked: frozenset[str] = frozenset()  # the paths that are related to training images
+    owner: object = None  # of short-lived loaders, which keeps a GPU's pipelines for the next
 
     @property
     def classes(self) -> list[str] | None:
@@ -153,7 +154,7 @@ class ImageLoader(EpochCounter):
 
     @cached_property
     def paths(self) -> Sequence[str]:
-        """Each sample's file, by `Batch.rows`."""
+        """Each sample's file or other key, by `Batch.rows`."""
         return [self.store.images.paths[index] for index in self.indices]
 
     @cached_property
@@ -163,10 +164,10 @@ class ImageLoader(EpochCounter):
 
     def thumbnail(self, row: int, side: int = 100) -> Pixels | None:
         """A sample's whole image, shrunk to fit `side`, or None if it can no longer be read."""
-        shape = self.store.shapes[self.indices[row]]
+        shape, key = self.store.shapes[i := self.indices[row]], self.store.images.paths[i]
         height, width = np.rint(shape * min(1, side / shape.max())).clip(1).astype(int).tolist()
         try:
-            return read_resized(self.paths[row], height, width, self.store.colors)
+            return read_resized(key, height, width, self.store.colors)
         except BadImageError:
             return None
 
@@ -224,7 +225,7 @@ class ImageLoader(EpochCounter):
         """
         entropy = [self.options.seed, epoch, *seed]
         steps, rank = self._steps(entropy), self.shard.rank
-        largest = max((len(rows) for _, rows in steps), default=1)
+        largest = max([self.batch_size if self.owner else 1, *(len(rows) for _, rows in steps)])
         # The workers queue their work where the caller will, so that it comes before the caller's.
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         is_permuted = channels_last and stream is not None and self.options.layout == "CHW"

@@ -9,7 +9,6 @@ __all__ = ['render_with_pillow', 'dali_is_installed', 'choose_backend', 'Rendere
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from contextlib import suppress
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any, NamedTuple
@@ -22,7 +21,6 @@ from torch import Tensor
 from ...core.arguments import check_choice
 from ...core.devices import to_device
 from ...core.rng import preserve_rng, seed_everything
-from ..images.checks import stamp_of
 from ..images.reading import PIXELS_AT_ONCE, BadImageError
 from ..images.resizing import Array, Pixels, padded, pixel_boxes, resized
 from ..images.store import ImageStore
@@ -96,15 +94,6 @@ class Rendered(NamedTuple):
 
 
 _MOST_REFUSED = 100  # each costs a new pipeline
-
-
-def _file_for_dali(store: ImageStore, index: int) -> Array | None:
-    if store.for_dali[index] and index not in store.refused:
-        path = store.images.paths[index]
-        if stamp_of(path) == store.images.facts["stamp"][index]:
-            with suppress(OSError):
-                return np.fromfile(path, np.uint8)
-    return None
 
 
 def _gist(error: Exception) -> str:
@@ -209,14 +198,13 @@ class Renderer:
         if self._dali:
             self._dali.release()
 
-    def _read(self, indices: Indices) -> list[Array | None]:
-        def read(some: Indices) -> list[Array | None]:
-            return [_file_for_dali(self.store, index) for index in some.tolist()]
-
+    def _read(self, indices: Indices) -> dict[int, Array]:
         if self.device.type == "cpu" or not self.pool:  # there, decoding takes all the time
-            return read(indices)
-        shares = np.array_split(indices, self.options.threads)
-        return [file for files in self.pool.map(read, shares) for file in files]
+            return self.store.files_for_dali(indices)
+        shares = np.array_split(np.arange(len(indices)), self.options.threads)
+        found = self.pool.map(self.store.files_for_dali, (indices[share] for share in shares))
+        pairs = zip(shares, found, strict=True)
+        return {int(share[i]): file for share, files in pairs for i, file in files.items()}
 
     def _from_files(self, indices: Indices, plan: BatchPlan) -> Rendered | None:
         store, dali = self.store, self._dali
@@ -226,8 +214,7 @@ class Renderer:
             return None
         from imgtoolkit.data.loading.dali import as_file
 
-        readable = {i: file for i, file in enumerate(self._read(indices)) if file is not None}
-        if not readable:
+        if not (readable := self._read(indices)):
             return None
         files, others = dict(readable), [i for i in range(len(indices)) if i not in readable]
         boxes, errors = pixel_boxes(plan.draws["box"], store.shapes[indices]), []

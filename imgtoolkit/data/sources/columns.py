@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['PATH_NAMES', 'LABEL_NAMES', 'SPLIT_NAMES', 'named', 'holding', 'choose_column', 'is_blank', 'as_flag',
-           'split_columns', 'read_splits', 'group_columns', 'ReadLabels', 'is_indicator', 'read_label_columns',
-           'read_label_column']
+           'split_columns', 'read_splits', 'has_a_meaning', 'group_columns', 'ReadLabels', 'is_indicator',
+           'read_label_columns', 'read_label_column']
 
 # %% ../../../nbs/data/sources/columns.ipynb #69101adc
 import ast
@@ -176,12 +176,22 @@ _SUBJECTS = "patient pid ptid mrn subject subj participant donor animalid indivi
 _OCCASIONS = "person case specimen study slide video clip seq session sourceimage group"
 
 
+def _group_name(word: str, name: str) -> re.Match[str] | None:
+    pattern = rf"(?:anon[a-z]*)?{word}\.?(?:instance)?(u?u?id|no|nr|num|number|code|name)?\.?"
+    return re.fullmatch(pattern, column_key(name))
+
+
+def has_a_meaning(name: str) -> bool:
+    """Whether a column of this name may give the labels, the split or the groups."""
+    names_group = any(_group_name(word, name) for word in f"{_SUBJECTS} {_OCCASIONS}".split())
+    return names_group or column_key(name) in LABEL_NAMES | SPLIT_NAMES or bool(roles_in(name))
+
+
 def group_columns(table: Table, free: Collection[int]) -> list[int]:
     """Those of the `free` columns that name related images, the widest kind first."""
     found = []
     for word, i in product(f"{_SUBJECTS} {_OCCASIONS}".split(), free):
-        pattern = rf"(?:anon[a-z]*)?{word}\.?(?:instance)?(u?u?id|no|nr|num|number|code|name)?\.?"
-        if match := re.fullmatch(pattern, column_key(table.header[i])):
+        if match := _group_name(word, table.header[i]):
             counts = Counter(cell for cell in table.columns[i] if not is_blank(cell))
             if (2 if match[1] or word in _SUBJECTS.split() else 10) <= len(counts) < counts.total():
                 found.append(i)

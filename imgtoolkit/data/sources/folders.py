@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['role_of', 'is_plain', 'holds_classes', 'unwrapped', 'class_names', 'share_classes', 'repeats_classes', 'Layout',
-           'find_layout', 'existing_folder', 'list_folder', 'usual_side', 'list_source']
+           'find_layout', 'existing_folder', 'list_tree', 'list_folder', 'usual_side', 'list_class_source']
 
 # %% ../../../nbs/data/sources/folders.ipynb #0ae8e51e
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -214,8 +214,9 @@ _LAYOUT = """Expected one folder per class, with or without a split:
       cats/ a.jpg b.jpg           train/ cats/ a.jpg   dogs/ c.jpg
       dogs/ c.jpg d.jpg           val/   cats/ b.jpg   dogs/ d.jpg
 
-For labels in a table, use ImageData.from_csv. For labels in the file names, such as cat_12.jpg \
-or cat.12.jpg, pass label_pattern=r"(.+)[._]\\d+\\."."""
+For labels in a table, use ImageData.from_csv; for tar or zip files, from_shards; and for Parquet, \
+from_parquet. For labels in the file names, such as cat_12.jpg or cat.12.jpg, \
+pass label_pattern=r"(.+)[._]\\d+\\."."""
 
 
 def existing_folder(root: StrPath) -> Path:
@@ -384,6 +385,29 @@ def _list_by_pattern(listing: Listing, root: Folder, given: Layout, label_patter
                 listing.skipped.append((path, "label_pattern does not fit its name"))
 
 # %% ../../../nbs/data/sources/folders.ipynb #e584718f
+def list_tree(
+    top: Folder, given: Layout, label_pattern: str | None, classes: Sequence[str]
+) -> Listing:
+    """The labelled images in `top`, and in the validation and test folders that are `given`."""
+    folder = top
+    while label_pattern is None and (inner := _inside_wrapper(folder, classes)):
+        folder = inner
+    listing = Listing(folder.path, by_folders=True)
+    if folder is not top and not any(map(role_of, folder.filled)):
+        listing.remarks.notes.append(f"The classes were read from inside {folder.name}.")
+    if label_pattern is None:
+        _list_class_folders(listing, folder, given, classes)
+    else:
+        _list_by_pattern(listing, folder, given, label_pattern)
+    for split, folders in [("valid", given.valid), ("test", given.test)]:
+        for place in (f"{part.path}{os.sep}" for part in folders):  # it may lie in another part
+            pairs = zip(listing.paths, listing.splits, strict=True)
+            listing = listing.where(side == split or not p.startswith(place) for p, side in pairs)
+    if "valid" not in listing.splits:
+        listing.splits = [split if split == "test" else None for split in listing.splits]
+    return listing
+
+
 def list_folder(
     root: StrPath,
     *,
@@ -402,30 +426,16 @@ def list_folder(
             left_out.add(path)
         return path not in left_out
 
-    top = folder = Folder(existing_folder(root), keeps if patterns else None)
+    top = Folder(existing_folder(root), keeps if patterns else None)
     given = Layout(
         valid=_named_folder(top, "valid_folder", valid_folder),
         test=_named_folder(top, "test_folder", test_folder),
     )
-    while label_pattern is None and (inner := _inside_wrapper(folder, classes or ())):
-        folder = inner
-    listing = Listing(folder.path)
-    if folder is not top and not any(map(role_of, folder.filled)):
-        listing.remarks.notes.append(f"The classes were read from inside {folder.name}.")
-    if label_pattern is None:
-        _list_class_folders(listing, folder, given, classes or ())
-    else:
-        _list_by_pattern(listing, folder, given, label_pattern)
-    for split, folders in [("valid", given.valid), ("test", given.test)]:
-        for place in (f"{part.path}{os.sep}" for part in folders):  # it may lie in another part
-            pairs = zip(listing.paths, listing.splits, strict=True)
-            listing = listing.where(side == split or not p.startswith(place) for p, side in pairs)
+    listing = list_tree(top, given, label_pattern, classes or ())
     if left_out:
         listing.remarks.notes.append(f"Files and folders left out by exclude=: {len(left_out)}.")
     elif patterns:
         listing.remarks.doubts.append(f"{exclude=} fits no file or folder.")
-    if "valid" not in listing.splits:
-        listing.splits = [split if split == "test" else None for split in listing.splits]
     arguments = {"root": top.path, "label_pattern": label_pattern, "exclude": exclude}
     for name, folders in [("valid_folder", given.valid), ("test_folder", given.test)]:
         arguments[name] = folders[0].path if folders else None
@@ -465,30 +475,8 @@ def usual_side(root: StrPath) -> int | None:
     return int(median(sides)) if sides else None
 
 # %% ../../../nbs/data/sources/folders.ipynb #82abc9b3
-def list_source(source: StrPath | Iterable[StrPath], classes: Collection[str] = ()) -> Listing:
-    """Images to predict: labelled in a folder of class folders, and otherwise unlabelled."""
-    if isinstance(source, str | os.PathLike):
-        if not (path := absolute(source)).exists():
-            raise FileNotFoundError(f"There is no file or folder {source}.")
-        if path.is_dir() and (listing := _list_class_source(Folder(path), classes)):
-            return listing
-        if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx"):
-            raise ValueError(
-                f"{source} is a table, and this takes images or folders. To score one, pass "
-                "learn.evaluate the `valid` loader of ImageData.from_csv."
-            )
-        source = [source]
-    paths: list[str] = []
-    for place in map(absolute, source):
-        paths += find_images(place) if place.is_dir() else [str(place)]
-    if not paths:
-        raise ValueError(f"There are no images in {some(source) or 'an empty list'}.")
-    listing = Listing(Path(paths[0]).parent)
-    listing.add(paths, (), None)
-    return listing
-
-
-def _list_class_source(top: Folder, classes: Collection[str]) -> Listing | None:
+def list_class_source(top: Folder, classes: Collection[str]) -> Listing | None:
+    """The images in the class folders of `top`, if it has such folders."""
     folder = unwrapped(top, classes)
     names = [child.name for child in folder.filled]
     parts = [
@@ -502,6 +490,6 @@ def _list_class_source(top: Folder, classes: Collection[str]) -> Listing | None:
         raise ValueError(f"{top.path} holds a split. Pass one part, such as {held_out.path}.")
     if not names or not (holds_classes(folder) or share_classes(names, classes)):
         return None
-    listing = Listing(folder.path)
+    listing = Listing(folder.path, by_folders=True)
     _add_classes(listing, folder, folder.filled, None, ())
     return listing

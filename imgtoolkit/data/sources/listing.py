@@ -11,9 +11,13 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
+from ..images.keys import taken
 from ..remarks import Remarks
 
 Labels = tuple[str, ...]
@@ -21,10 +25,10 @@ Labels = tuple[str, ...]
 # %% ../../../nbs/data/sources/listing.ipynb #6f8b1ba9
 @dataclass
 class Listing:
-    """Files under `root`, before any has been opened."""
+    """The keys of images under `root`, before any has been opened."""
 
-    root: Path
-    paths: list[str] = field(default_factory=list)
+    root: Path  # for images in memory, only a name
+    paths: Sequence[str] = field(default_factory=list)
     labels: list[Labels] = field(default_factory=list)
     splits: list[str | None] = field(default_factory=list)  # "train", "valid", "test" or undecided
     groups: list[str] = field(default_factory=list)  # empty unless the source has groups
@@ -34,22 +38,25 @@ class Listing:
     skipped: list[tuple[str, str]] = field(default_factory=list)
     remarks: Remarks = field(default_factory=Remarks)
     call: tuple[str, dict[str, Any]] | None = None  # the constructor that lists these files again
+    by_folders: bool = False  # whether folders gave the labels, so that some may be no classes
+    in_shards: bool = False
 
     def add(self, paths: Sequence[str], labels: Labels, split: str | None) -> None:
         """Append files that share their labels and their split."""
+        assert isinstance(self.paths, list)
         self.paths += paths
         self.labels += [labels] * len(paths)
         self.splits += [split] * len(paths)
 
     def where(self, keep: Iterable[bool]) -> "Listing":
         """A copy with the files for which `keep` is true."""
-        rows = [row for row, wanted in enumerate(keep) if wanted]
+        is_kept = list(map(bool, keep))
         return replace(
             self,
-            paths=[self.paths[row] for row in rows],
-            labels=[self.labels[row] for row in rows],
-            splits=[self.splits[row] for row in rows],
-            groups=[self.groups[row] for row in rows] if self.groups else [],
+            paths=taken(self.paths, np.flatnonzero(is_kept)),
+            labels=list(compress(self.labels, is_kept)),
+            splits=list(compress(self.splits, is_kept)),
+            groups=list(compress(self.groups, is_kept)),
             skipped=list(self.skipped),
             remarks=self.remarks.copy(),
         )

@@ -41,7 +41,7 @@ class Table:
     unit: str
     header: list[str]
     columns: list[list[str]] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)
+    lines: Sequence[int] = field(default_factory=list)
     sides: list[str | None] = field(default_factory=list)  # if a table for each split was stacked
 
     def place(self, row: int) -> str:
@@ -77,6 +77,7 @@ def _filled(table: Table, rows: Iterable[Row]) -> Table:
     width = max((i + 1 for i, name in enumerate(table.header) if name), default=0)
     del table.header[width:]
     table.columns = [[] for _ in range(width)]
+    table.lines = lines = list[int]()
     for line, cells in rows:
         if any(cells[width:]):
             raise ValueError(
@@ -84,7 +85,7 @@ def _filled(table: Table, rows: Iterable[Row]) -> Table:
                 "Quote cells that hold the separator."
             )
         if any(cells):
-            table.lines.append(line)
+            lines.append(line)
             for column, cell in zip(table.columns, cells + [""] * width, strict=False):
                 column.append(sys.intern(cell))  # labels repeat
     if not table.lines:
@@ -102,7 +103,7 @@ def stacked(tables: Mapping[str, Table]) -> Table:
         by_key = dict(zip(map(column_key, part.header), part.columns, strict=True))
         for key, cells in columns.items():
             cells += by_key.get(key) or [""] * len(part.lines)
-        whole.lines += part.lines
+        whole.lines = [*whole.lines, *part.lines]
         whole.sides += [side] * len(part.lines)
     return replace(whole, columns=[*columns.values()])
 
@@ -268,8 +269,8 @@ def _parquet_table(data: bytes, path: StrPath) -> Table:
     for name, value in (item for row in frame[:1].to_dict("records") for item in row.items()):
         if isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes):
             raise ValueError(
-                f"{path} holds bytes in {name!r}. If they are the images, write them out as files. "
-                "Then pass a table of names and labels to from_dataframe."
+                f"{path} holds bytes in {name!r}. If they are the images, use from_parquet. "
+                "If not, pass a table without them to from_dataframe."
             )
     return table_from_frame(frame.reset_index() if frame.index.name else frame, str(path))
 

@@ -277,6 +277,7 @@ def by_take(
 
 # %% ../../../nbs/data/splitting/groups.ipynb #2b1f0b97
 AS_COPIES = "their pixels, as copies"
+_SHARD = re.compile(r"^.*?\.(?:tar/|zip/|parquet/\d+/?)")
 
 
 class Groups(NamedTuple):
@@ -330,7 +331,10 @@ def find_groups(
     guesses = pattern is not False and listing.group_column is not False
     relations[f"the column {listing.group_column}"] = listing.groups
     relations["group_pattern"] = by_pattern(names, pattern) if pattern else []
-    copied, names = _by_copies(names, copies), with_changes_last(names, labels)
+    copied = _by_copies(names, copies)
+    if listing.in_shards:  # how they were packed says nothing about them
+        names = [_SHARD.sub("", name) for name in names]
+    names = with_changes_last(names, labels)
     versions = by_version(names, labels) if guesses else []
     if guesses and not pattern:
         relations["the id in their path"] = ids = by_subject(names, labels)
