@@ -2,6 +2,7 @@
 
 import pickle
 import tempfile
+import warnings
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from source_helpers import CLASSES, write_sources
 from torch import nn
 
 import imgtoolkit as itk
+from imgtoolkit.analysis.mistakes import Mistakes
 from imgtoolkit.cli import main
 
 ON_DISK = ["shards", "tar", "zip", "hub parquet", "snappy"]
@@ -75,11 +77,12 @@ def test_a_wrong_label_is_shown_found_and_corrected(sources, kind, tmp_path):
     options["corrections"].touch()
     learn = itk.Learner(colours(), data := sources[kind][0](**options), progress=False)
     learn.fit_head()
-    mistakes = learn.mistakes(data.train)
+    mistakes = Mistakes(learn.predict(data.train))
     worst = mistakes.frame[:1]
     assert worst["path"].item() == data.frame["path"][0]
     assert mistakes.thumbnail(worst.index[0]).mean(axis=(0, 1)).argmax() == 0
-    assert len(itk.explain(learn, mistakes.images(worst), method="occlusion").paths) == 1
+    convolutional = itk.Learner(tiny_cnn(), data)
+    assert itk.explain(convolutional, mistakes.images(worst)).paths == [*worst["path"]]
 
     view = itk.review(learn)
     view.job.start()
@@ -102,14 +105,9 @@ def test_both_recipes(sources, kind, tmp_path):
 
     small = {"size": 28, "mean": (0.5,) * 3, "std": (0.25,) * 3}
     tiny_dinov2(tmp_path)
-    source = {"folder_or_data": path, "data_options": small} if path else {}
-    with pytest.warns() if not path else np.errstate():
-        learn = itk.fine_tune(
-            **source or {"folder_or_data": opener(**small)},
-            model=tmp_path,
-            epochs=1,
-            progress=False,
-        )
+    source, options = (path, small) if path else (opener(**small), None)
+    with warnings.catch_warnings(action="ignore"):  # of the normalisation
+        learn = itk.fine_tune(source, tmp_path, data_options=options, epochs=1, progress=False)
     assert learn.predict(learn.data.test).accuracy > 0.8
     assert str(tmp_path.parent) not in learn.report(tmp_path / "report.html").read_text()
 

@@ -15,8 +15,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -72,6 +74,9 @@ from .state import why_withheld
 from .timeline import Timeline
 
 # %% ../../nbs/train/learner.ipynb #16573c67
+_IMAGE = str | os.PathLike | bytes | np.ndarray | Image.Image  # or several, but no loader
+
+
 def _option(name: str) -> property:
     def get(learn: "Learner") -> Any:
         setup = learn._setup  # noqa: SLF001
@@ -632,9 +637,9 @@ class Learner:
         moves.reopen(self._timeline)
 
     def _loader(self, source: Any) -> Any:
-        is_files = isinstance(source, str | os.PathLike) or (
+        is_files = isinstance(source, _IMAGE) or (
             isinstance(source, list | tuple | pd.Series)
-            and all(isinstance(item, str | os.PathLike) for item in source)
+            and all(isinstance(item, _IMAGE) for item in source)
             and len(source) > 0
         )
         if source is None:
@@ -679,8 +684,9 @@ class Learner:
         """What the model says of each image: `.frame`, `.per_class` and `.logits`.
 
         Args:
-            source: A loader, a folder (of class folders, or unlabelled) or image files; by default
-                the validation data. Training images are taken in order, without augmentation.
+            source: A loader, a folder (of class folders, or unlabelled), shards, image files or
+                arrays; by default the validation data. Training images are taken in order, without
+                augmentation.
             tta: Whether to average the logits of each image and of its mirror image.
             threshold: Below this probability, `.frame` says "unsure".
             unknown: Whether a calibrated model says "unknown" of images unlike those of training.

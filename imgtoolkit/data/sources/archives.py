@@ -222,10 +222,10 @@ class ZipShard(Shard):
             ) from None
         return index_members(members, self.file, self.given)
 
-    def read(self, place: int) -> bytes:
+    def read(self, places: list[int]) -> list[bytes]:
         try:
             archive = _opened_zip(self.file, self.stamp(), os.getpid())
-            return archive.read(archive.infolist()[self.spans.item(place, 0)])
+            return [archive.read(archive.infolist()[i]) for i in self.spans[places, 0].tolist()]
         except _ZIP_ERRORS as error:
             raise OSError(str(error)) from None
 
@@ -282,7 +282,11 @@ def list_archives(
     files = sorted_into_sides(given, ARCHIVES, remarks := Remarks())
     keys, root, records, skipped = open_shards(files, kind)
     if records.columns:
-        listing = list_records(keys, root, records, columns, classes)
+        try:
+            listing = list_records(keys, root, records, columns, classes)
+        except ValueError as error:
+            hint = " If folders give the classes, pass label_column=False."
+            raise ValueError(f"{error}{hint * ('cls' not in records.columns)}") from None
     else:
         listing = _list_class_folders(keys, records.sides, files, classes or ())
     listing.root, listing.in_shards = root, True

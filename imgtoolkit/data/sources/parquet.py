@@ -26,7 +26,7 @@ from imgtoolkit.data.sources.shards import (
     Shard,
     call_for,
     open_shards,
-    read_span,
+    read_spans,
     sorted_into_sides,
 )
 from .spreadsheets import Table
@@ -173,16 +173,15 @@ class ParquetShard(Shard):
             "in_place": in_place is not None,
         }
 
-    def read(self, place: int) -> bytes:
+    def read(self, places: list[int]) -> list[bytes]:
         if self.in_place:
-            return super().read(place)
-        start, size = self.spans[place].tolist()
+            return super().read(places)
         with suppress(OSError):
-            return read_span(self._copy, start, size)
+            return read_spans(self._copy, self.spans[places].tolist())
         with one_at_a_time(self.memory):  # the cache was emptied
-            if not (self._copy.exists() and self._copy.stat().st_size >= start + size):
+            if not (self._copy.exists() and self._copy.stat().st_size >= self.spans[-1].sum()):
                 self.scan()
-        return read_span(self._copy, start, size)
+        return read_spans(self._copy, self.spans[places].tolist())
 
     def open(self) -> Index:
         self._copy = self.unpacked

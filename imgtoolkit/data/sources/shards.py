@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Patterns', 'MAX_SHARDS', 'MAX_MEMBER', 'as_patterns', 'shards_below', 'matching', 'sorted_into_sides', 'Index',
-           'read_span', 'Shard', 'Shards', 'open_shards', 'call_for']
+           'read_spans', 'Shard', 'Shards', 'open_shards', 'call_for']
 
 # %% ../../../nbs/data/sources/shards.ipynb #340656bf
 import glob
@@ -12,7 +12,9 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, TypedDict
@@ -23,7 +25,7 @@ from braceexpand import braceexpand
 from ...core.files import StrPath
 from ...core.progress import progress_bar
 from ..images.checks import digest, remembered
-from ..images.keys import Keys, Source, stamp_of
+from ..images.keys import Content, Keys, Source, stamp_of
 from ..images.resizing import Array
 from ..remarks import Remarks, some
 from .listing import role_in
@@ -138,13 +140,16 @@ class Index(TypedDict):
     in_place: bool  # whether the spans are of the shard itself
 
 
-def read_span(file: StrPath, start: int, size: int) -> bytes:
-    """Some bytes of a file. It is not kept open, since there may be thousands."""
+def read_spans(file: StrPath, spans: list[list[int]]) -> list[bytes]:
+    """Some stretches of a file. It is not kept open, since there may be thousands."""
+    found = []
     with open(file, "rb", buffering=0) as stream:  # noqa: PTH123 (quicker)
-        stream.seek(start)
-        if len(content := stream.read(size)) < size:
-            raise OSError("its shard is cut off")
-        return content
+        for start, size in spans:
+            stream.seek(start)
+            found.append(stream.read(size))
+            if len(found[-1]) < size:
+                raise OSError("its shard is cut off")
+    return found
 
 
 class Shard(ABC):
@@ -198,9 +203,9 @@ class Shard(ABC):
         if not self._verdicts[stamp]:
             raise OSError("its shard was replaced or cut off after the data was opened")
 
-    def read(self, place: int) -> bytes:
-        """An image's bytes."""
-        return read_span(self._path, *self.spans[place].tolist())
+    def read(self, places: list[int]) -> list[bytes]:
+        """The bytes of some images."""
+        return read_spans(self._path, self.spans[places].tolist())
 
 # %% ../../../nbs/data/sources/shards.ipynb #12fe5eca
 class Shards(Source):
@@ -223,7 +228,18 @@ class Shards(Source):
     def content(self, row: int) -> bytes:
         shard, place = self.place(row)
         shard.check()
-        return shard.read(place)
+        return shard.read([place])[0]
+
+    def contents(self, rows: Array) -> list[Content | None]:
+        wanted, found = defaultdict[int, list[int]](list), dict[int, Content]()
+        for row, owner in zip(rows.tolist(), self._owners[rows].tolist(), strict=True):
+            wanted[owner].append(row)
+        for owner, of_shard in wanted.items():
+            with suppress(OSError):
+                self.shards[owner].check()
+                places = [row - self._starts[owner] for row in of_shard]
+                found.update(zip(of_shard, self.shards[owner].read(places), strict=True))
+        return list(map(found.get, rows.tolist()))
 
     def stamps(self, rows: Array) -> Array:
         owners, stamps = self._owners[rows], np.zeros(len(self.shards), np.int64)
