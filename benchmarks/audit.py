@@ -17,7 +17,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.preprocessing import normalize
 
 import imgtoolkit as itk
-from imgtoolkit.analysis.embeddings import embed
+from imgtoolkit.engine.embeddings import embed
 from imgtoolkit.experiments.auditing import _pretrained, _reloaded
 from imgtoolkit.experiments.backbones import DEFAULT_MODEL
 

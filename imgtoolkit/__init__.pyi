@@ -40,6 +40,7 @@ from .diagram.diff import Diff as Diff
 from .diagram.diff import diff as diff
 from .diagram.values import LayerValues as LayerValues
 from .engine.metrics import smoothed_acc as smoothed_acc
+from .engine.embeddings import Embedding as Embedding
 from .engine.predictions import Predictions as Predictions
 from .engine.step import Step as Step
 from .experiments.auditing import audit as audit

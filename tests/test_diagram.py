@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import UserDict
 from xml.etree import ElementTree
 
 import numpy as np
@@ -21,6 +22,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision import models
 
+import imgtoolkit as itk
 from imgtoolkit.diagram.diagram import draw
 from imgtoolkit.diagram.dot import DotGraph
 from imgtoolkit.diagram.flowchart import MAX_NODES
@@ -284,3 +286,30 @@ def test_sizes_in_a_real_browser_without_scripts_or_network(chromium, build):
         assert not page.locator("g.itk-node").evaluate_all(f"all => all.some({spills})")
         page.locator("summary").first.click()
         assert not page.locator("details svg").first.is_visible()
+
+
+class PhotoAndText(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.conv = nn.Embedding(10, 4), nn.Conv2d(3, 4, 3)
+
+    def forward(self, ids=None, mask=None, pixels=None):
+        return self.conv(pixels).mean((2, 3)) @ self.words(ids).mean(1).T
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+@pytest.mark.parametrize("color_by", ["type", "time"])
+def test_a_dict_gives_keywords(kind, color_by):
+    given = kind(pixels=torch.zeros(2, 3, 8, 8), ids=torch.ones(2, 5, dtype=torch.long))
+    assert {"words", "conv"} <= {*itk.draw(PhotoAndText(), given, color_by=color_by).frame["path"]}
+    assert itk.draw(nn.Sequential(nn.Conv2d(3, 4, 3)), {"input": (3, 8, 8)}).frame["flops"].sum()
+    with pytest.raises(ValueError, match="for its arguments"):
+        itk.draw(nn.Bilinear(2, 2, 2), (2,))
+
+
+@pytest.mark.parametrize("norm", [nn.LazyBatchNorm2d, nn.LazyInstanceNorm2d])
+def test_lazy_norms_are_drawn_and_stay_lazy(norm):
+    model = nn.Sequential(nn.LazyConv2d(8, 3), norm(), nn.Flatten(), nn.LazyLinear(2))
+    assert itk.draw(model, (3, 8, 8)).frame["params"].sum() == 818
+    assert itk.draw(model, (3, 8, 8), color_by="time").n_params == 818
+    assert all(map(nn.parameter.is_lazy, [*model.parameters(), model[1].running_mean]))

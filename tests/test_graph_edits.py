@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision import models
 
+import imgtoolkit as itk
 from imgtoolkit.graph.dicts import iter_nodes, to_graph
 from imgtoolkit.graph.layers import Add
 from imgtoolkit.graph.names import short_names
@@ -191,3 +192,35 @@ def test_dicts_of_plain_values_flatten_and_short_names_extend(monkeypatch):
     model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU())
     assert list(to_graph(model)) == [name for name, _ in iter_nodes(model)] == ["Conv_0", "Actn_1"]
     assert list(to_network(model).select("Actn_1")) == ["1"]
+
+
+ACT = nn.functional.relu
+
+
+def helper(x):
+    return ACT(x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda _, x: ACT(x),
+        lambda _, x: helper(x),
+        lambda _, x: nn.ReLU()(x),
+        lambda _, x, act=torch.relu: act(x),
+        lambda self, x: self.acts[0](x),
+        lambda self, x: self.static(x),
+    ],
+)
+def test_an_edit_that_would_miss_an_indirect_call_is_refused(call):
+    class Block(nn.Module):
+        static = staticmethod(torch.relu if "static" in call.__code__.co_names else torch.neg)
+
+        def forward(self, x):
+            return call(self, x) if x.sum() > -1e9 else x
+
+    (block := Block()).acts = [torch.relu] * ("acts" in call.__code__.co_names)
+    network = itk.to_network(nn.Sequential(nn.ReLU(), nn.GELU(), block))
+    with pytest.raises(ValueError, match="also called inside '2'"):
+        network.replace(nn.ReLU, nn.Identity)
+    assert network.replace(nn.GELU, nn.Identity)(-torch.ones(2)).tolist() == [0, 0]

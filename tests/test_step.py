@@ -152,8 +152,14 @@ def test_a_sweep_uses_the_steps_callbacks_and_leaves_their_state():
 
 def test_ema_is_torchs_and_is_validated_saved_and_exported(photos, tmp_path):
     data, model = itk.ImageData.from_folder(photos, size=8, batch_size=8, device="cpu"), tiny_cnn()
+
+    def warmed(average, now, count):
+        return average.lerp(now, 1 - min(0.7, (1 + int(count)) / (10 + int(count))))
+
     theirs = swa_utils.AveragedModel(
-        model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.7), use_buffers=True
+        model,
+        avg_fn=lambda a, b, n: warmed(a, b, n) if a.is_floating_point() else b,
+        use_buffers=True,
     )
 
     class Follow(itk.Callback):
@@ -475,3 +481,14 @@ def test_a_scripted_model_trains():
     model = torch.jit.script(point_learner().model)
     learn = itk.Learner(model, (points(), points(41)), progress=False, precision="fp32")
     assert learn.fit(3, 0.05).frame["accuracy"].iloc[-1] > 0.5
+
+
+def test_a_long_average_on_a_short_fit_is_no_start_and_an_old_one_is_warm():
+    plain, averaged = (point_learner((points(512), points(300)), ema=x) for x in (None, 0.9998))
+    scores = [learn.fit(3, 0.03).frame["accuracy"].iloc[-1] for learn in (plain, averaged)]
+    assert scores[1] > scores[0] - 0.05 > 0.7
+    state = (average := averaged._setup.average).state_dict()
+    assert state.pop("(steps)") == 95
+    average.load_state_dict(state)
+    averaged.fit(1, 0.03)
+    torch.testing.assert_close(average.state_dict(), state, atol=0.005, rtol=0)

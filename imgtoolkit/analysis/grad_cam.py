@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..core.rng import preserve_rng
 from ..core.state import preserve_modes
-from ..engine.step import first_output
+from ..engine.step import by_class, first_output
 
 Size = tuple[int, int]
 
@@ -124,11 +124,13 @@ class GradCam(NamedTuple):
     layer: str
 
 
-def _of_batch(model: nn.Module, x: Tensor, size: Size, targets: Tensor | None) -> GradCam:
+def _of_batch(
+    model: nn.Module, x: Tensor, size: Size, targets: Tensor | None, n_classes: int | None
+) -> GradCam:
     weight = next((p for p in model.parameters() if p.is_floating_point()), x)
     with _watched(model, size) as seen:
         outputs = model(x.to(weight, copy=True).requires_grad_().clone())
-        logits = first_output(outputs).float()
+        logits = by_class(first_output(outputs).float(), n_classes)
         if not logits.requires_grad:
             raise ValueError(
                 "No gradient leads from this model's output to the image. Explain the Learner or a "
@@ -151,11 +153,19 @@ def _of_batch(model: nn.Module, x: Tensor, size: Size, targets: Tensor | None) -
     return GradCam(maps, targets.cpu(), logits.detach().cpu(), layer)
 
 
-def grad_cam(model: nn.Module, x: Tensor, size: Size, targets: Tensor | None = None) -> GradCam:
+def grad_cam(
+    model: nn.Module,
+    x: Tensor,
+    size: Size,
+    targets: Tensor | None = None,
+    n_classes: int | None = None,
+) -> GradCam:
     """Maps of `size` for the batch `x`, for `targets` or else the likeliest classes."""
     with torch.inference_mode(False), torch.enable_grad():
         parts = [
-            _of_batch(model, x[rows], size, None if targets is None else targets[rows].clone())
+            _of_batch(
+                model, x[rows], size, None if targets is None else targets[rows].clone(), n_classes
+            )
             for rows in (slice(i, i + _BATCH_SIZE) for i in range(0, len(x), _BATCH_SIZE))
         ]
     maps, classes, logits = (

@@ -181,7 +181,7 @@ def explain(
     targets = None if label is None else _targets(label, classes, len(x))
     size = x.shape[1:3] if options and options.layout == "HWC" else x.shape[2:]
     with nullcontext() if isinstance(source, Shipped) else source.evaluating():
-        found = grad_cam(source.model, x, (size[0], size[1]), targets)
+        found = grad_cam(source.model, x, (size[0], size[1]), targets, len(classes))
     logits = found.logits / getattr(source, "temperature", 1.0)
     is_binary = getattr(judged, "multi_label", False) or logits.shape[1] == 1
     chances = logits.sigmoid() if is_binary else logits.softmax(dim=1)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CLASSIFIER_VERSION', 'CARD_KEY', 'Card', 'checksum', 'pipeline_options', 'packed_digests', 'unpacked_digests',
-           'read_card', 'probe_images', 'probe_logits', 'rounding', 'same_logits']
+           'read_card', 'probe_images', 'class_logits', 'probe_logits', 'rounding', 'same_logits']
 
 # %% ../../nbs/deploy/card.ipynb #92ff5f88
 import base64
@@ -25,7 +25,7 @@ from ..core.state import preserve_modes
 from ..data.images.checks import SHORT_DIGEST
 from ..data.loading.options import PipelineOptions
 from ..data.loading.preprocessing import described_options
-from ..engine.step import first_output
+from ..engine.step import by_class, first_output
 
 # %% ../../nbs/deploy/card.ipynb #bf99cf7a
 CLASSIFIER_VERSION = 3
@@ -103,13 +103,18 @@ def probe_images(card: Card) -> Tensor:
     return (waves if options.layout == "CHW" else waves.permute(0, 2, 3, 1)).float().contiguous()
 
 
+def class_logits(outputs: Any, card: Card) -> Tensor:
+    """A model's outputs, with a column for each class."""
+    return by_class(first_output(outputs), None if card["multi_label"] else len(card["classes"]))
+
+
 def probe_logits(model: nn.Module, card: Card, seed: int = 0) -> Tensor:
     """What `model` says of the probe, in eval mode and its own dtype."""
     weight = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
     with preserve_modes(model), preserve_rng(), torch.no_grad(), without_cudnn():
         model.eval()
         seed_everything(seed)
-        return first_output(model(probe_images(card).to(weight)))
+        return class_logits(model(probe_images(card).to(weight)), card)
 
 
 def rounding(logits: Tensor) -> float:

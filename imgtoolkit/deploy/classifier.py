@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ..core.arguments import check_choice, check_number
 from ..core.describe import describe_layers
 from ..core.devices import native_precision
-from ..core.distributed import resolve_device
+from ..core.distributed import in_process_group, resolve_device
 from ..core.files import StrPath, atomic_write
 from ..data.corrections import as_corrected
 from ..data.image_data import ImageData
@@ -49,6 +49,7 @@ from imgtoolkit.deploy.onnx_file import (
     read_onnx,
 )
 from .weights_file import has_weights, read_export, weights_file
+from ..engine.embeddings import Embedding, embedding_of
 from ..engine.engine import Engine
 from ..engine.evaluation import Predictor
 from ..engine.familiarity import Familiarity, Gauge
@@ -222,6 +223,19 @@ class Classifier:
         if not batches:
             raise ValueError("There are no images to preprocess.")
         return torch.cat(batches)
+
+    def embed(self, images: Images, *, layer: str | nn.Module | None = None) -> Embedding:
+        """A layer's features for each image, as `.features`, with the images in `.frame`.
+
+        Args:
+            images: As for `predict`.
+            layer: As for `Learner.embed`. By default, the features are the head's input.
+        """
+        if isinstance(self.model, OnnxNetwork):
+            raise ValueError("An ONNX file gives only its output. Load a .safetensors export.")
+        folder = None if in_process_group() else Path()  # the cache takes every process
+        loader = self._loader(images, 64, "raise")
+        return embedding_of(self._predictor.engine, loader, folder, layer)
 
     def probabilities(
         self,

@@ -30,6 +30,7 @@ from imgtoolkit.deploy.card import (
     CARD_KEY,
     Card,
     checksum,
+    class_logits,
     pipeline_options,
     probe_images,
     read_card,
@@ -37,7 +38,6 @@ from imgtoolkit.deploy.card import (
 )
 from ..engine.familiarity import Familiarity
 from ..engine.predictions import unknown_label
-from ..engine.step import first_output
 from ..models.heads import watching_head
 
 # %% ../../nbs/deploy/onnx_file.ipynb #098fef0a
@@ -181,17 +181,18 @@ BATCH, LOGITS, _KNOWN = "network_input", "network_logits", "network_known"
 
 
 class _Outputs(nn.Module):
-    def __init__(self, model: nn.Module, gauge: Familiarity | None) -> None:
+    def __init__(self, model: nn.Module, gauge: Familiarity | None, card: Card) -> None:
         super().__init__()
+        self.card = card
         self.model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
         self.gauge = gauge and copy.deepcopy(gauge).cpu()
         drop_hub_kernels(self.model)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         if self.gauge is None:
-            return (first_output(self.model(x)),)
+            return (class_logits(self.model(x), self.card),)
         with watching_head(self.model) as features:
-            return first_output(self.model(x)), self.gauge(features())
+            return class_logits(self.model(x), self.card), self.gauge(features())
 
 
 @contextmanager
@@ -206,14 +207,14 @@ def quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def _recorded(model: nn.Module, gauge: Familiarity | None, example: Tensor) -> Any:
+def _recorded(model: nn.Module, gauge: Familiarity | None, card: Card, example: Tensor) -> Any:
     """The network for one image, or for a batch of any size if `example` has several."""
     if (size := sum(4 * x.numel() for x in model.state_dict().values())) > MAX_BYTES:
         raise ValueError(f"its {size / 1e9:.1f} GB are more than one ONNX file holds")
     try:
         with preserve_rng(), quiet():
             program: Any = torch.onnx.export(
-                _Outputs(model, gauge).eval(),
+                _Outputs(model, gauge, card).eval(),
                 (example,),
                 input_names=[BATCH],
                 output_names=[LOGITS, _KNOWN] if gauge else [LOGITS],
@@ -321,7 +322,7 @@ def onnx_graph(
 ) -> Any:
     """The network alone, for a `model` that gave these `logits` on the probe."""
     images = probe_images(card)
-    proto = _recorded(model, gauge, images if batched else images[:1])
+    proto = _recorded(model, gauge, card, images if batched else images[:1])
     try:
         found = OnnxNetwork(proto)(images)
     except Exception as error:  # onnxruntime's errors share no other base

@@ -18,12 +18,11 @@ from torch import nn
 
 from ..core.arguments import check_choice, check_number
 from ..core.devices import DTYPES
-from .captions import Wording
 from .dot import Drawing
 from .flowchart import Box, shorten, text_width
 from .outline import Layer, Outline, layer_table
 from .painter import FlopsPainter, Painter, ParamsPainter, TimePainter
-from .paper import PaperWording, restyled
+from .paper import WORDINGS, restyled
 from .record import record
 from .sketch import outline_of_wiring
 from .timing import record_times
@@ -56,7 +55,6 @@ def _tail(text: str, width: float) -> str:
 
 # %% ../../nbs/diagram/diagram.ipynb #6eec32f5
 _PAINTERS = {"type": Painter, "params": ParamsPainter, "flops": FlopsPainter, "time": TimePainter}
-_WORDINGS = {"notebook": Wording, "paper": PaperWording}
 
 
 class Diagram(Drawing):
@@ -88,7 +86,7 @@ class Diagram(Drawing):
         look = _PAINTERS[color_by] if isinstance(color_by, str) else _BlankPainter
         if style == "paper" or hide or rename:
             outline, scope = restyled(outline, hide, rename or {}, paper=style == "paper"), None
-        painter = look(outline, scope or outline.root, marked, _WORDINGS[style])
+        painter = look(outline, scope or outline.root, marked, WORDINGS[style])
         panels, notes = painter.panels(depth), [*painter.notes, *painter.explanation()]
         self.drawn, self._twins = painter.drawn, painter.twins
         super().__init__(panels, painter.legend(), notes=notes, dark=style == "paper", **view)
@@ -265,7 +263,8 @@ def draw(
 
     Args:
         model: any module, or a `Learner`, which brings its own example.
-        example: one sample's shape, a batch, or a tuple of batches. It adds shapes and FLOPs.
+        example: one sample's shape or a batch; a tuple of those, or a dict by `forward`'s names.
+            It adds shapes and FLOPs.
         depth: draw one flat graph this many levels deep, or -1 for all, in place of the overview.
         direction: "LR" for left to right, or "TB" for top down.
         color_by: "type"; each layer's share of the "params", "flops" or "time"; a Learner's "dead"
@@ -283,7 +282,7 @@ def draw(
         >>> figure = itk.draw(model, (3, 16, 16), style="paper", hide="norm", size=5.5)
     """
     check_choice("direction", direction, ("LR", "TB"))
-    check_choice("style", style, _WORDINGS)
+    check_choice("style", style, WORDINGS)
     if isinstance(color_by, Mapping):
         color_by = LayerValues(color_by)
     elif not isinstance(color_by, LayerValues):

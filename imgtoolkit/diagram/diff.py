@@ -26,6 +26,7 @@ from .dot import Drawing
 from .flowchart import Box
 from .outline import Layer, Outline, copied, parents_under
 from .painter import Painter
+from .paper import WORDINGS, restyled
 from .timing import Rehearsal, as_in_training, rounds
 from ..graph.executor import Wired
 from ..graph.layers import FunctionCall
@@ -230,9 +231,12 @@ def _tally(marks: Counter[str]) -> list[str]:
 class _DiffPainter(Painter):
     palette = _COLORS
 
-    def __init__(self, union: _Union, title: str) -> None:
-        super().__init__(union.outline, union.outline.root)
-        self.phrases, self.title = union.phrases, title
+    def __init__(self, union: _Union, title: str, style: str) -> None:
+        shown = restyled(union.outline, (), {}, paper=True) if style == "paper" else union.outline
+        super().__init__(shown, shown.root, wording=WORDINGS[style])
+        by_path = {layer.path: phrases for layer, phrases in union.phrases.items()}
+        self.phrases = {x: by_path[x.path] for x in shown.leaves if x.mark and x.path in by_path}
+        self.title = title
 
     def color_key(self, layer: Layer) -> str:
         marks = _marks(layer)
@@ -329,7 +333,7 @@ class Diff(Drawing):
     """
 
     def __init__(
-        self, a: Subject, b: Subject, *, timed: bool, depth: int | None, **view: Any
+        self, a: Subject, b: Subject, *, timed: bool, depth: int | None, style: str, **view: Any
     ) -> None:
         old, new = _outline(a, b), _outline(b, a)
         costs: dict[str, list[float]] = {"flops": [math.nan] * 2, "ms": [math.nan] * 2}
@@ -345,7 +349,9 @@ class Diff(Drawing):
         self.frame = _table(old, new, union.matching)
         self.summary = pd.DataFrame({"parameters": counts, **costs}, index=["a", "b"]).T
         self.summary["change"] = self.summary["b"] - self.summary["a"]
-        painter = _DiffPainter(union, " → ".join(dict.fromkeys((old.root.kind, new.root.kind))))
+        title = " → ".join(dict.fromkeys((old.root.kind, new.root.kind)))
+        painter = _DiffPainter(union, title, style)
+        view["dark"] = style == "paper"
         panels = painter.panels(depth)
         super().__init__(panels, painter.legend(), notes=[*notes, *painter.notes], **view)
 
@@ -361,6 +367,7 @@ def diff(
     direction: str = "LR",
     width: int = DEFAULT_WIDTH,
     size: Size = None,
+    style: str = "notebook",
 ) -> Diff:
     """Draw what was added, removed and changed from `a` to `b`. Neither is changed.
 
@@ -368,19 +375,19 @@ def diff(
         a, b: two modules, or Learners, which bring their own examples.
         example: one sample's shape, or a batch. It adds shapes, FLOPs and time.
         timed: run a few training steps on a copy of each, to compare their times.
-        precision, depth, direction, width, size: as for `draw`.
+        precision, depth, direction, width, size, style: as for `draw`.
 
     Example:
         >>> edited = itk.to_network(model).replace(itk.Mish, nn.ReLU)
         >>> changes = itk.diff(model, edited, (3, 16, 16)).frame
     """
     check_choice("direction", direction, ("LR", "TB"))
+    check_choice("style", style, WORDINGS)
     check_depth(depth)
     first, second = (Subject.of(x, example, precision, whole_batch=timed) for x in (a, b))
     if first.example is None:
         first = first._replace(example=second.example)
     elif second.example is None:
         second = second._replace(example=first.example)
-    return Diff(
-        first, second, timed=timed, depth=depth, direction=direction, width=width, size=size
-    )
+    view: dict[str, Any] = {"direction": direction, "width": width, "size": size}
+    return Diff(first, second, timed=timed, depth=depth, style=style, **view)

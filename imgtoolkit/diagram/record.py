@@ -28,6 +28,7 @@ from ..graph.layers import FunctionCall, is_layer, is_torchs, slots
 from ..graph.names import TRANSPOSES, Window, groups_text
 from imgtoolkit.graph.shapes import (
     as_batches,
+    as_call,
     batch_size,
     for_trial,
     has_data,
@@ -228,18 +229,24 @@ class Recorder(TorchFunctionMode):
             origin = self.sketch.add_input(input_name(position, len(tensors)))
             self.mark([tensor], origin)
             self.measure(origin.layers[0], [], [tensor])
+        args, keywords = as_call(twin, batches)
         forwards = {module: vars(module).get("forward") for module in twin.modules()}
         for module in forwards:
             is_leaf = is_layer(module) and not isinstance(module, _OPENED)
             vars(module)["forward"] = partial(self.watch, module, module.forward, is_leaf)
         try:
             with self.counter if count_flops else nullcontext(), self:
-                result = twin(*batches)
+                result = twin(*args, **keywords)
         except _TooLarge:
             raise
         except Exception as error:
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
             where = self.failures.get(error, type(twin).__name__)
+            if isinstance(error, TypeError) and "argument" in str(error):
+                raise ValueError(
+                    f"The model failed in {where!r} for its arguments. Give an example of each, as "
+                    f"a tuple, or as a dict by their names. TypeError: {error}"
+                ) from error
             raise ValueError(
                 f"The model failed in {where!r} on a batch of shape {shapes}. Give one sample's "
                 f"shape, without the batch size, or a real batch. {type(error).__name__}: {error}"

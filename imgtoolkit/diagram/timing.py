@@ -24,7 +24,14 @@ from ..core.rng import get_rng_state, preserve_rng, set_rng_state
 from ..core.state import set_training_modes
 from .outline import Lap, Outline
 from .record import Recorder, Stopwatch, milliseconds, now
-from ..graph.shapes import as_batches, batch_size, for_trial, is_weightless, tensors_in
+from imgtoolkit.graph.shapes import (
+    as_batches,
+    as_call,
+    batch_size,
+    for_trial,
+    is_weightless,
+    tensors_in,
+)
 
 # %% ../../nbs/diagram/timing.ipynb #64db0097
 BATCH_FOR_A_SHAPE = 16
@@ -105,8 +112,13 @@ class Rehearsal:
         """The milliseconds of one pass that nothing watches, unless that could change the model."""
         if self._needs_watching:
             return self.by_layer().root.time.both
+
+        def run(batches: tuple[Any, ...]) -> Any:
+            args, keywords = as_call(self._twin, batches)
+            return self._twin(*args, **keywords)
+
         start = now(self._device)
-        self._forward(lambda batches: self._twin(*batches))()
+        self._forward(run)()
         return milliseconds(start, now(self._device))
 
 

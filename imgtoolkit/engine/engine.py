@@ -298,7 +298,7 @@ class Engine:
 
     def materialise(self, example: Callable[[], Any]) -> None:
         """Give lazy layers their weights, by running the model on a batch."""
-        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+        if any(map(nn.parameter.is_lazy, [*self.model.parameters(), *self.model.buffers()])):
             with self.inference() as forward:
                 forward(self.place(example()).inputs)
 

@@ -28,7 +28,7 @@ from .leaks import WITHOUT_LEAKS, leaked_paths
 from .losses import ClassificationLoss, Loss
 from .metrics import Metric, default_metrics, in_chunks, is_accuracy, is_built_in
 from .predictions import Predictions
-from .step import first_output
+from .step import by_class, first_output, is_one_logit
 
 Metrics = dict[str, Metric] | None  # None: those that suit the targets
 
@@ -211,7 +211,18 @@ class Predictor:
             return replace(whole, logits=logits, targets=targets, paths=paths, known=known)
         return whole
 
+    def _is_binary(self, share: _Share, labelled: bool) -> bool:
+        """Whether the model gives one logit for two classes."""
+        targets = share.targets
+        if not is_one_logit(share.logits) or (labelled and targets.ndim != 1):
+            return False
+        if self.classes or not labelled:
+            return len(self.classes or ()) == 2
+        return not targets.is_floating_point() and bool(((targets == 0) | (targets == 1)).all())
+
     def _named(self, share: _Share, labelled: bool = True) -> Predictions:
+        given = share.logits.shape[1:] if self._is_binary(share, labelled) else None
+        share = share if given is None else replace(share, logits=by_class(share.logits, 2))
         width = share.logits.shape[1] if share.logits.ndim == 2 else 0
         fits = self.classes is not None and len(self.classes) == width
         classes = self.classes if self.classes and fits else [str(i) for i in range(width)]
@@ -225,6 +236,7 @@ class Predictor:
             multi_label,
             leaked=share.leaked,
             known=share.known,
+            one_logit=given,
         )
 
     def predict(self, loader: Iterable[Any], *, tta: bool = False) -> Predictions:
@@ -236,7 +248,8 @@ class Predictor:
     def predict_alone(self, loader: ImageLoader) -> Predictions:
         """The predictions for unlabelled images, by this process alone."""
         share = self._own_share(loader, False, None)
-        share.logits = share.logits.view(-1, len(self.classes or ()))  # also when there are none
+        if not len(share.logits):
+            share.logits = share.logits.view(0, len(self.classes or ()))
         return self._named(share, labelled=False)
 
     def scores(
@@ -244,11 +257,11 @@ class Predictor:
     ) -> Scores:
         """The loss and metrics of labelled predictions. `total` is their summed loss, if known."""
         targets, labels = cast(Tensor, found.targets), cast(Tensor, found.labels)
-        logits, device = found.logits, self.engine.device
+        logits, outputs, device = found.logits, found.outputs, self.engine.device
         if total is None:
             # Another loss need not be a mean over samples, so it is given them all at once.
             is_mean = isinstance(loss, ClassificationLoss)
-            chunks = in_chunks(logits, targets) if is_mean else [(logits, targets)]
+            chunks = in_chunks(logits, targets) if is_mean else [(outputs, targets)]
             total = sum(float(loss(x.to(device), y.to(device))) * len(y) for x, y in chunks)
         chosen = default_metrics(logits, labels) if metrics is None else metrics
         scores, parts = Scores({"loss": total / len(targets)}), dict[str, Any]({"": slice(None)})
@@ -256,8 +269,8 @@ class Predictor:
             parts[WITHOUT_LEAKS] = honest
         for ending, rows in parts.items():
             for name, metric in chosen.items():
-                truth = labels if is_built_in(metric) else targets
-                scores[name + ending] = float(metric(logits[rows], truth[rows]))
+                said, truth = (logits, labels) if is_built_in(metric) else (outputs, targets)
+                scores[name + ending] = float(metric(said[rows], truth[rows]))
                 if is_accuracy(metric):
                     scores.counts[name + ending] = len(truth[rows])
         if found.known is not None:

@@ -153,7 +153,8 @@ def resolve_metrics(choice: MetricChoice) -> dict[str, Metric]:
 def default_metrics(outputs: Tensor, targets: Tensor) -> dict[str, Metric]:
     """What suits these targets: nothing, if they are not class labels."""
     if outputs.ndim == 2 and targets.ndim == 1 and not targets.is_floating_point():
-        return resolve_metrics("accuracy")
+        is_measure = outputs.shape[1] == 1 and targets.any()  # one output for several grades
+        return resolve_metrics([] if is_measure else "accuracy")
     is_hot = (
         is_multi_label(targets)
         and outputs.shape == targets.shape

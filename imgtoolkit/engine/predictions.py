@@ -58,6 +58,7 @@ class Predictions:
     loader: ImageLoader | None = None  # that of the images, which can show them
     temperature: float = 1.0
     threshold: float | None = None
+    one_logit: tuple[int, ...] | None = field(default=None, kw_only=True)  # its shape, if split
     leaked: frozenset[str] = field(default=frozenset(), kw_only=True)
     known: Tensor | None = field(default=None, kw_only=True)
 
@@ -144,6 +145,13 @@ class Predictions:
         if unknown := int(self.is_unknown.sum()):
             said.append(f"with {unknown:,} that it calls unknown scored by their best class")
         return ", ".join(filter(None, said))
+
+    @property
+    def outputs(self) -> Tensor:
+        """What the model gave: `logits`, or the one logit of a binary classifier."""
+        if self.one_logit is None:
+            return self.logits
+        return (self.logits[:, 1] - self.logits[:, 0]).view(-1, *self.one_logit)
 
     def where(self, rows: Tensor) -> "Predictions":
         """Those of some samples, by their row numbers or by a mask."""

@@ -18,7 +18,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..analysis.audit import Audit, Audited, copy_findings, label_findings
-from ..analysis.embeddings import embed
 from ..core.arguments import check_number
 from ..core.distributed import join_process_group
 from ..core.files import StrPath
@@ -30,6 +29,7 @@ from ..data.loading.options import PipelineOptions
 from ..data.settings import read_options
 from ..data.sources.corrections_file import FILE_NAME
 from ..data.sources.listing import Listing
+from ..engine.embeddings import embed
 from ..engine.engine import Engine
 from .adapting import adapt, is_adapting
 from .backbones import DEFAULT_MODEL, Backbone

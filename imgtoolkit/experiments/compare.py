@@ -10,15 +10,17 @@ import inspect
 import math
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.arguments import check_choice, check_number
@@ -29,9 +31,14 @@ from ..core.state import cpu_copy
 from ..data.images.checks import digest
 from ..diagram.diagram import Diagram, draw
 from ..diagram.diff import Diff, diff
+from ..engine.metrics import direction
 from .comparison import Comparison
+from .lengths import fork_of
+from .peaks import best_of, beyond_the_edge, grid_around, search
 from .run import Run
-from ..optim.plans import ScheduleChoice
+from ..optim.plans import ScheduleChoice, is_scheduler_factory
+from ..optim.schedule_code import with_peak
+from ..optim.schedules import Schedule, as_schedule, flat_then_cosine
 from ..train.callbacks.base import Callback, LearnerView
 from ..train.fit import DivergenceError
 from ..train.learner import Learner
@@ -61,8 +68,7 @@ def _make(name: str, factory: Callable[..., Learner], seed: int, folder: Path | 
         )
     learn.seed, learn.note = seed, learn.note or f"{name}, seed {seed}"
     if folder is not None:
-        folder_name = f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}-{digest(name)[:6]}"
-        learn.run_dir = folder / folder_name / f"seed-{seed}"
+        learn.run_dir = folder
     return learn
 
 
@@ -87,7 +93,7 @@ class _Bar(Callback):
         text = f"{self.title}, epoch {min(at.epoch + 1, at.epochs)}/{at.epochs}"
         is_new = text != self.bar.desc
         self.bar.set_description_str(text, refresh=is_new)
-        self.bar.update(self.done + at.progress - self.bar.n)
+        self.bar.update(max(0, self.done + at.progress - self.bar.n))
 
     before_fit = after_step
 
@@ -101,25 +107,54 @@ def _seed_list(seeds: int | Sequence[int]) -> list[int]:
     return [int(seed) for seed in listed]
 
 
+def _at_peak(shape: Any, lr: float | None) -> ScheduleChoice:
+    """`shape` is a schedule, or a function from a peak to one, such as `one_cycle`."""
+    if lr is None:
+        return cast(ScheduleChoice, shape)
+    if isinstance(shape, LRScheduler) or is_scheduler_factory(shape):
+        raise TypeError("lr= scales a schedule such as itk.one_cycle(1), and no torch scheduler.")
+    is_family = callable(shape) and isinstance(shape(1.0), Schedule)
+    return cast(Schedule, shape(lr)) if is_family else with_peak(as_schedule(shape), lr)
+
+
+_FIRST_TUNING_SEED = 1_000_000
+
+
 @dataclass
 class _Study:
     """The variants, and the runs of them that have been made so far."""
 
-    variants: Mapping[str, Callable[..., Learner]]
-    epochs: int
-    schedules: Mapping[str, ScheduleChoice]
+    variants: Mapping[Any, Callable[..., Learner]]
+    lengths: list[int]
+    schedules: Mapping[Any, Any]
     folder: Path | None
     metric: str | None
+    grid: list[float] | str | None  # of peaks to try, or "find"
+    tuning_seeds: range
     mode: str | None = None
-    runs: dict[tuple[str, int], Run] = field(default_factory=dict)
+    runs: dict[tuple[Any, int], dict[int, Run]] = field(default_factory=dict)  # by length
+    peaks: dict[Any, float] = field(default_factory=dict)
+    tried: list[dict[str, Any]] = field(default_factory=list)
     diagrams: dict[str, Diagram] = field(default_factory=dict)
     diffs: dict[str, Diff] = field(default_factory=dict)
     baseline: Learner | None = None
     costs: dict[str, dict[str, int]] = field(default_factory=dict)
     used: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
-    def _train(self, name: str, seed: int, bar: _Bar) -> Run:
-        make = partial(_make, str(name), self.variants[name], seed, self.folder)
+    def _place(self, name: Any, seed: int, lr: float | None, epochs: int) -> Path | None:
+        """The folder of one run."""
+        if self.folder is None:
+            return None
+        parts = [f"{re.sub(r'[^A-Za-z0-9]+', '-', str(name))[:40]}-{digest(str(name))[:6]}"]
+        parts += [f"lr-{lr}"] * (lr is not None)
+        parts += [f"epochs-{epochs}-of-{self.lengths[-1]}"] * (len(self.lengths) > 1)
+        return self.folder.joinpath(*parts, f"seed-{seed}")
+
+    def _maker(self, name: Any, seed: int, lr: float | None, epochs: int) -> Callable[[], Learner]:
+        place = self._place(name, seed, lr, epochs)
+        return partial(_make, str(name), self.variants[name], seed, place)
+
+    def _fresh(self, name: Any, make: Callable[[], Learner]) -> Learner:
         learn = make()
         trainable = [p for p in learn.model.parameters() if p.requires_grad]
         if any(p in self.used for p in trainable):
@@ -128,17 +163,26 @@ class _Study:
                 "Build or deepcopy the model inside its function."
             )
         self.used.update(dict.fromkeys(trainable))
+        return learn
+
+    @contextmanager
+    def _training(self, name: Any, learn: Learner) -> Iterator[None]:
+        """A block that a run which diverges only ends."""
         try:
-            history = learn.fit(self.epochs, self.schedules[name], resume="strict", progress=bar)
+            yield
         except DivergenceError as error:
-            warnings.warn(f"{name}, seed {seed}, diverged. {error}", stacklevel=4)
+            if learn.seed not in self.tuning_seeds:  # there, it is an answer like any other
+                warnings.warn(f"{name}, seed {learn.seed}, diverged. {error}", stacklevel=6)
         except ResumeError as error:
             found = "\n- ".join(error.lines)
             raise ValueError(
                 f"The variant {name!r} differs from its saved run in {learn.run_dir}:\n- {found}\n"
                 "Change that back, give the variant another name, or choose another folder."
             ) from None
-        else:
+
+    def _note(self, name: Any, learn: Learner) -> None:
+        """Take the metric from the first run that has one, and a diagram from each variant's."""
+        if learn.position.finished and (history := learn.history).epoch_rows:
             last = history.epoch_rows[-1]
             fallback = "valid_loss" if "valid_loss" in last else "train_loss"
             self.metric = self.metric or [*history.metrics, fallback][0]
@@ -157,56 +201,163 @@ class _Study:
                 with suppress(ValueError):  # a model too large to be compared layer by layer
                     self.diffs[name] = diff(self.baseline, learn, timed=False)
             self.baseline = self.baseline or learn
+
+    def _kept(self, name: Any, learn: Learner, make: Callable[[], Learner]) -> Run:
+        self._note(name, learn)
         with learn.evaluating():
             weights = None if self.folder else cpu_copy(learn.model.state_dict())
         return Run.of(learn.run, partial(_trained, make, weights))
 
+    def _train(self, name: Any, seed: int, bar: _Bar) -> dict[int, Run]:
+        """A run of each length. The shorter ones branch from the longest, where they can."""
+        lr, (*shorter, longest) = self.peaks.get(name), self.lengths
+        makers = {epochs: self._maker(name, seed, lr, epochs) for epochs in self.lengths}
+        schedule, runs = _at_peak(self.schedules[name], lr), dict[int, Run]()
+        with self._training(name, trunk := self._fresh(name, makers[longest])):
+            trunk.fit(
+                longest, schedule, resume="strict", until=0 if shorter else None, progress=bar
+            )
+            for epochs in shorter:
+                if fork := fork_of(trunk, schedule, epochs, longest, trunk.position.batches):
+                    trunk.resume(until=fork[0], progress=bar)
+                    branch = trunk.branch(self._place(name, seed, lr, epochs))
+                    with self._training(name, branch):
+                        branch.replan(epochs, fork[1])
+                        branch.resume(progress=False)
+                    runs[epochs] = self._kept(name, branch, makers[epochs])
+            if shorter:
+                trunk.resume(progress=bar)
+        runs[longest] = self._kept(name, trunk, makers[longest])
+        for epochs in [epochs for epochs in shorter if epochs not in runs]:
+            with self._training(name, learn := self._fresh(name, makers[epochs])):
+                learn.fit(epochs, schedule, resume="strict", progress=bar)
+            runs[epochs] = self._kept(name, learn, makers[epochs])
+        return runs
+
+    def _first_rates(self, name: Any) -> list[float]:
+        if isinstance(self.grid, list):
+            return self.grid
+        learn = _make(str(name), self.variants[name], self.tuning_seeds[0], None)
+        if (sweep := learn.lr_find(on_update=lambda _: None)).suggestion is None:
+            raise ValueError(f"No rate was found for {name!r}. {sweep.problem} Or pass lr= a list.")
+        return grid_around(sweep.suggestion)
+
+    def _choose_peak(self, name: Any, bar: Any) -> None:
+        rows: list[dict[str, Any]] = []
+
+        def score(lr: float) -> float:
+            values, epochs = [], self.lengths[-1]
+            for seed in self.tuning_seeds:
+                learn = self._fresh(name, self._maker(name, seed, lr, epochs))
+                shown = _Bar(bar, f"trying {name} at {lr:g}", -1)
+                with self._training(name, learn):
+                    schedule = _at_peak(self.schedules[name], lr)
+                    learn.fit(epochs, schedule, resume="strict", progress=shown)
+                self._note(name, learn)
+                is_done = learn.position.finished and learn.run.status != "diverged"
+                values.append(
+                    learn.history.epoch_rows[-1][str(self.metric)] if is_done else math.nan
+                )
+                rows.append({"variant": name, "lr": lr, "seed": seed, "score": values[-1]})
+            mean = direction(str(self.metric), self.mode) * sum(values) / len(values)
+            return -math.inf if math.isnan(mean) else mean
+
+        scores = search(self._first_rates(name), score)
+        self.peaks[name], self.tried = best_of(scores), self.tried + rows
+        if beyond_the_edge(scores):
+            warnings.warn(
+                f"The best rate for {name}, {self.peaks[name]:g}, is still at the edge of those "
+                "that were tried. Pass lr= a list around it.",
+                stacklevel=4,
+            )
+
+    def _tables(self, wanted: list[tuple[Any, int]]) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """A row for each run, and one for each epoch of the longest runs."""
+        rows, curves = [], []
+        for (name, seed), epochs in product(wanted, self.lengths):
+            run, label = self.runs[name, seed][epochs], {"variant": name, "seed": seed}
+            label |= {"lr": self.peaks[name]} if self.peaks else {}
+            last: dict[str, Any] = {"seconds": math.nan}
+            if run.status != "diverged" and run.epochs:
+                last = run.history.epoch_rows[-1] | {"seconds": run.history.frame["seconds"].sum()}
+                length = {"length": epochs} if len(self.lengths) > 1 else {}
+                curves += [label | length | row for row in run.history.epoch_rows]
+            last |= {"epoch": epochs} if len(self.lengths) > 1 else {}
+            rows.append(label | last | self.costs[name])
+        return pd.DataFrame(rows), pd.DataFrame(curves)
+
     def compare(self, seeds: int | Sequence[int]) -> Comparison:
         """The comparison over `seeds`, training the runs that are not there yet."""
-        wanted = [(name, seed) for seed, name in product(_seed_list(seeds), self.variants)]
+        listed = _seed_list(seeds)
+        if any(seed in self.tuning_seeds for seed in listed):
+            raise ValueError(f"Seeds from {_FIRST_TUNING_SEED:,} on choose the rates. Use others.")
+        wanted = [(name, seed) for seed, name in product(listed, self.variants)]
         missing = [key for key in wanted if key not in self.runs]
         with preserve_rng(), progress_bar("Comparing", len(missing), "run", delay=0) as bar:
             bar.bar_format = "{percentage:3.0f}%|{bar:10}| {desc} [{elapsed}<{remaining}]"
+            for name in self.variants if self.grid else ():
+                if name not in self.peaks:
+                    self._choose_peak(name, bar)
             for done, (name, seed) in enumerate(missing):
                 title = f"run {done + 1}/{len(missing)}: {name}, seed {seed}"
                 self.runs[name, seed] = self._train(name, seed, _Bar(bar, title, done))
                 bar.update(done + 1 - bar.n)
-        rows, curves = [], []
-        for name, seed in wanted:
-            run, label = self.runs[name, seed], {"variant": name, "seed": seed}
-            last: dict[str, Any] = {"seconds": math.nan}
-            if run.status != "diverged" and run.epochs:
-                last = run.history.epoch_rows[-1] | {"seconds": run.history.frame["seconds"].sum()}
-                curves += [label | row for row in run.history.epoch_rows]
-            rows.append(label | last | self.costs[name])
-        if not curves or self.metric is None:
+        frame, curves = self._tables(wanted)
+        if curves.empty or self.metric is None:
             raise DivergenceError("Every run diverged. Try a lower learning rate.")
-        runs = {key: self.runs[key] for key in wanted}
-        tables = pd.DataFrame(rows), pd.DataFrame(curves)
+        runs: dict[tuple[Any, ...], Run] = {k: self.runs[k][self.lengths[-1]] for k in wanted}
+        if len(self.lengths) > 1:
+            runs |= {(*k, epochs): run for k in wanted for epochs, run in self.runs[k].items()}
+        rates = pd.DataFrame(self.tried).rename(columns={"score": self.metric})
         return Comparison(
-            *tables, self.metric, self.diagrams, self.mode, runs, self.compare, self.diffs
+            frame,
+            curves,
+            self.metric,
+            self.diagrams,
+            self.mode,
+            runs,
+            self.compare,
+            self.diffs,
+            rates if self.tried else None,
         )
 
-# %% ../../nbs/experiments/compare.ipynb #8ab6187d
+# %% ../../nbs/experiments/compare.ipynb #87989aef
+def _grid(lr: Any) -> list[float] | str | None:
+    if lr is None or isinstance(lr, str):
+        check_choice("lr", lr, ("find", None))
+        return lr
+    if isinstance(lr, Real) or not len(lr):
+        raise ValueError(f"{lr=} must be 'find' or a list. Give a single rate as the schedule.")
+    for rate in lr:
+        check_number("lr", rate, 1e-20)
+    return sorted({*map(float, lr)})
+
+
 def compare(
-    variants: Mapping[str, Callable[..., Learner]],
-    epochs: int,
-    schedule: ScheduleChoice | Mapping[str, ScheduleChoice],
+    variants: Mapping[Any, Callable[..., Learner]],
+    epochs: int | Sequence[int],
+    schedule: ScheduleChoice | Mapping[Any, ScheduleChoice] | None = None,
     seeds: int | Sequence[int] = 3,
     *,
     folder: StrPath | None = None,
     metric: str | None = None,
+    lr: str | Sequence[float] | None = None,
+    lr_seeds: int = 2,
 ) -> Comparison:
     """Train variants over several seeds, and say whether they differ by more than noise.
 
     Args:
-        variants: `{name: function that makes a Learner with a new model}`. The first is the
-            baseline. A function with a required argument is given the seed.
-        epochs: The length of each run.
-        schedule: As for `fit`; or a dict with one for each variant.
+        variants: `{name or number: function that makes a Learner with a new model}`. The first is
+            the baseline. A function with a required argument is given the seed.
+        epochs: The length of each run, or a list of lengths.
+        schedule: As for `fit`; or a dict with one for each variant. With `lr` it gives only the
+            shape, which is `flat_then_cosine` by default.
         seeds: How many, or which. Runs with the same seed see the same batches.
         folder: Keeps each run, so that calling again trains only what is missing.
         metric: The column of the history to compare. By default the leading metric.
+        lr: Judge each variant at its own best peak: of a list, or with "find", of three around
+            what `lr_find` suggests. More are tried while the best lies at the edge.
+        lr_seeds: How many runs each peak is tried in. They take no part in the verdict.
 
     Example:
         >>> def variant(act_cls):
@@ -214,10 +365,21 @@ def compare(
         >>> result = itk.compare({"ReLU": variant(nn.ReLU), "Mish": variant(itk.Mish)}, 1, 3e-3)
         >>> result = result.with_seeds(4)
     """
+    if schedule is None and lr is None:
+        raise TypeError("compare needs a schedule, or lr='find'.")
+    schedule = flat_then_cosine(1.0) if schedule is None else schedule
     schedules = schedule if isinstance(schedule, Mapping) else dict.fromkeys(variants, schedule)
     if not variants or set(schedules) != set(variants):
         raise ValueError(
             f"Give one or more variants, and one schedule for all or for each of {list(variants)}."
         )
+    lengths: Any = [epochs] if isinstance(epochs, Real) else list(cast(Any, epochs)) or [0]
+    for length in lengths:
+        check_number("epochs", length, 1, whole=True)
+    check_number("lr_seeds", lr_seeds, 1, 100, whole=True)
+    tuning = range(_FIRST_TUNING_SEED, _FIRST_TUNING_SEED + lr_seeds * (lr is not None))
     root = None if folder is None else Path(folder).expanduser().absolute()
-    return _Study(dict(variants), epochs, schedules, root, metric).compare(seeds)
+    lengths = sorted({*map(int, lengths)})
+    return _Study(dict(variants), lengths, schedules, root, metric, _grid(lr), tuning).compare(
+        seeds
+    )

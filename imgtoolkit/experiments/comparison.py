@@ -20,7 +20,8 @@ from scipy.special import stdtrit
 from ..diagram.diff import Diff
 from ..engine.metrics import direction, is_share
 from .run import Run
-from ..viz.plots import plot_variants, png_tag, to_png
+from ..viz.plots import png_tag, styled, to_png
+from ..viz.studies import booktabs, latex_text, plot_variants
 from ..viz.text import as_text_block, table_html, text_html
 
 # %% ../../nbs/experiments/comparison.ipynb #4c401cae
@@ -64,6 +65,10 @@ def with_margin(value: float, margin: float, *, share: bool, signed: bool = Fals
     return text + " points" * (share and signed)
 
 
+def _name(variant: object) -> str:
+    return f"{variant:g}" if isinstance(variant, float) else str(variant)
+
+
 def _count(number: float) -> str:
     scale, unit = next(
         (pair for pair in [(1e9, " G"), (1e6, " M"), (1e3, " k")] if number >= pair[0]), (1, "")
@@ -75,8 +80,10 @@ def _count(number: float) -> str:
 class Comparison:
     """The result of `compare`.
 
-    `frame` has a row per run, `curves` a row per epoch of each, and `summary` a row per variant.
-    `runs[variant, seed]` is a `Run`, whose `.learner()` has the trained model.
+    `frame` has a row per run, `curves` a row per epoch of each, and `summary` a row per variant
+    and length. `runs[variant, seed]` is a `Run`, whose `.learner()` has the trained model; of
+    several lengths it is the longest, and `runs[variant, seed, epochs]` is any. `rates` has a row
+    for each run that tried a learning rate.
     """
 
     frame: pd.DataFrame
@@ -84,9 +91,10 @@ class Comparison:
     metric: str
     diagrams: dict[str, Any]
     mode: str | None = None
-    runs: dict[tuple[str, int], Run] = field(default_factory=dict)
+    runs: dict[tuple[Any, ...], Run] = field(default_factory=dict)
     train: Callable[[int | Sequence[int]], "Comparison"] | None = None
     diffs: dict[str, Diff] = field(default_factory=dict)  # of each variant from the first
+    rates: pd.DataFrame | None = None
 
     def with_seeds(self, seeds: int | Sequence[int]) -> "Comparison":
         """The comparison over `seeds` in all. Only the runs that are missing are trained."""
@@ -103,7 +111,14 @@ class Comparison:
 
         `seeds_needed` is about how many would settle a difference that is within noise.
         """
-        runs = dict(iter(self.frame.groupby("variant", sort=False)))
+        if not self.frame.duplicated(["variant", "seed"]).any():
+            return self._summary(self.frame)
+        each = [self._summary(rows).assign(epoch=n) for n, rows in self.frame.groupby("epoch")]
+        whole = pd.concat(each, ignore_index=True)
+        return whole[["variant", "epoch", *whole.columns[1:-1]]]
+
+    def _summary(self, frame: pd.DataFrame) -> pd.DataFrame:
+        runs = dict(iter(frame.groupby("variant", sort=False)))
         first = next(iter(runs.values()))[self.metric].to_numpy()
         rows: list[dict[str, Any]] = []
         for name, repeats in runs.items():
@@ -118,6 +133,7 @@ class Comparison:
                 | {"seconds": repeats["seconds"].mean()}
                 | {cost: repeats[cost].iloc[0] for cost in ("parameters", "flops")}
                 | {"seeds_needed": seeds_to_settle(values - first) if is_open else math.nan}
+                | ({} if self.rates is None else {"lr": repeats["lr"].iloc[0]})
             )
         return pd.DataFrame(rows)
 
@@ -127,11 +143,17 @@ class Comparison:
         samples = f" on {counts.pop():,} validation samples" if len(counts) == 1 else ""
         return f"{samples} over {self.frame['seed'].nunique()} seeds; margins are 95% intervals."
 
+    @property
+    def _is_share(self) -> bool:
+        return is_share(self.metric, self.curves[self.metric].max())
+
     def _readable(self) -> pd.DataFrame:
-        share = is_share(self.metric, self.curves[self.metric].max())
+        share = self._is_share
         return pd.DataFrame(
             {
-                "variant": row["variant"],
+                "variant": _name(row["variant"]),
+                **({"epochs": row["epoch"]} if "epoch" in row else {}),
+                **({"lr": f"{row['lr']:g}"} if "lr" in row else {}),
                 self.metric: with_margin(row["mean"], row["margin"], share=share),
                 "difference": with_margin(
                     row["difference"], row["difference_margin"], share=share, signed=True
@@ -146,9 +168,12 @@ class Comparison:
 
     def sentences(self) -> list[str]:
         """Each variant against the first, in words."""
-        (baseline, *others), lines = self.summary.to_dict("records"), []
-        for row, difference in zip(others, self._readable()["difference"][1:], strict=True):
-            line = f"{row['variant']} against {baseline['variant']}: {row['verdict']}"
+        rows, lines = self.summary.to_dict("records"), []
+        for row, difference in zip(rows, self._readable()["difference"], strict=True):
+            if row["verdict"] == "baseline":
+                continue
+            line = f"{_name(row['variant'])} against {_name(rows[0]['variant'])}"
+            line += f"{f', at epoch {n}' if (n := row.get('epoch')) else ''}: {row['verdict']}"
             line += (
                 "." if math.isnan(row["difference_margin"]) else f" ({self.metric} {difference})."
             )
@@ -159,19 +184,61 @@ class Comparison:
             lines.append(line)
         return lines
 
-    def plot(self) -> Figure:
-        """Each variant's curves, and its runs beside their mean and interval."""
-        return plot_variants(self.curves, self.frame, self.summary, self.metric)
+    def _on_rates(self) -> list[str]:
+        """What missing its best rate costs each variant."""
+        if self.rates is None:
+            return []
+        sign, costs = direction(self.metric, self.mode), []
+        for name, lr in dict(zip(self.summary["variant"], self.summary["lr"], strict=True)).items():
+            runs = self.rates[self.rates["variant"] == name].groupby("lr")[self.metric]
+            means = sign * runs.mean().where(runs.count() == runs.size())
+            at = [*means.index].index(lr)
+            near = means.iloc[max(0, at - 1) : at + 2]
+            lost = means.iloc[at] - near.min(skipna=False)
+            amount = f"{100 * lost:.1f} points" if self._is_share else f"{lost:.3g}"
+            said = "diverges" if math.isnan(lost) else f"loses up to {amount}"
+            costs.append(f"{_name(name)} {said} from {near.index[0]:g} to {near.index[-1]:g}")
+        return [f"Each has its own rate, chosen on other seeds. Beside it, {'; '.join(costs)}."]
+
+    def plot(self, *, style: str = "notebook") -> Figure:
+        """The variants' scores: by epoch or by length, and by learning rate if several were tried.
+
+        Args:
+            style: "paper" gives a figure 5.5 inches wide, which reads in grey too.
+        """
+        figure = plot_variants(self.curves, self.frame, self.summary, self.metric, self.rates)
+        return styled(figure, style)
+
+    def to_latex(self) -> str:
+        """The summary as a `tabular` for the booktabs package. Margins are 95% intervals."""
+        table, share = self._readable().drop(columns=["verdict"]), self._is_share
+
+        def number(text: str) -> str:
+            plain = text.replace("%", "").removesuffix(" points").replace("±", r"\pm")
+            return plain and f"${plain}$"
+
+        header = ["Learning rate" if x == "lr" else x[:1].upper() + x[1:] for x in table.columns]
+        header[[*table].index(self.metric)] += " (%)" * share
+        rows = [
+            [
+                number(x) if k in (self.metric, "difference") else latex_text(x)
+                for k, x in row.items()
+            ]
+            for row in table.to_dict("records")
+        ]
+        return booktabs([*map(latex_text, header)], rows, "l" + "r" * (len(header) - 1))
 
     def _repr_html_(self) -> str:
         parts = [
             f"<p><b>{text_html(self.metric)}</b>{self._basis()}</p>",
             table_html(self._readable()),
         ]
-        for name, sentence in zip(self.summary["variant"][1:], self.sentences(), strict=True):
+        names, diffs = self.summary.query("verdict != 'baseline'")["variant"], dict(self.diffs)
+        for name, sentence in zip(names, self.sentences(), strict=True):
             parts.append(f"<p>{text_html(sentence)}</p>")
-            if name in self.diffs and len(self.diffs[name].frame):
-                parts.append(self.diffs[name].html())
+            if (change := diffs.pop(name, None)) and len(change.frame):
+                parts.append(change.html())
+        parts += [f"<p>{text_html(sentence)}</p>" for sentence in self._on_rates()]
         parts.append(png_tag(to_png(self.plot()), f"{self.metric} of each variant"))
         parts += [
             f"<details><summary>Diagram of {text_html(name)}</summary>{diagram.html()}</details>"
@@ -181,4 +248,6 @@ class Comparison:
 
     def __repr__(self) -> str:
         table = self._readable().to_string(index=False)
-        return "\n".join([f"{self.metric}{self._basis()}", table, *self.sentences()])
+        return "\n".join(
+            [f"{self.metric}{self._basis()}", table, *self.sentences(), *self._on_rates()]
+        )

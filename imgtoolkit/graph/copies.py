@@ -89,7 +89,10 @@ def stand_in(model: ModuleT, *, meta: bool = False, memo: dict[int, Any] | None 
             return value
         if isinstance(value, nn.Module):
             return stand_in(value, meta=meta, memo=memo)
-        if isinstance(value, Tensor) and not is_lazy(value):
+        if is_lazy(value):
+            fresh = type(value)(value.requires_grad, value.data.device, value.data.dtype)
+            return memo.setdefault(id(value), fresh)
+        if isinstance(value, Tensor):
             data = torch.empty_like(value, device="meta") if meta else value.detach().clone()
             is_weight = isinstance(value, nn.Parameter)
             return memo.setdefault(

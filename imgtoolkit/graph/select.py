@@ -10,10 +10,11 @@ import dis
 import inspect
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import pairwise
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from torch import nn
 
 from ..core.arguments import nearest_hint
 from .executor import Wired, fetch, is_open, plan_of, wiring_of
-from .layers import FunctionCall, Holder, kind_of, own_methods, slots
+from .layers import FunctionCall, Holder, is_torchs, kind_of, own_methods, slots
 from imgtoolkit.graph.names import (
     RESHAPES,
     SLICES,
@@ -81,15 +82,54 @@ def _called_names(code: CodeType) -> Iterator[str]:
             yield from _called_names(step.argval)
 
 
+def _reached(things: Iterable[Any]) -> Iterator[Any]:
+    """`things`, and what their code names: also through aliases, and the user's other functions."""
+    waiting, seen = list(things), set[int]()
+    while waiting:
+        thing = waiting.pop()
+        while isinstance(thing, partial | staticmethod | MethodType):
+            thing = thing.func if isinstance(thing, partial) else thing.__func__
+        if id(thing) in seen or len(seen) > _MOST_FOLLOWED:
+            continue
+        seen.add(id(thing))
+        yield thing
+        if isinstance(thing, list | tuple | dict):
+            waiting += filter(callable, thing.values() if isinstance(thing, dict) else thing)
+        elif inspect.isfunction(thing) and not is_torchs(thing):
+            names = [*_called_names(thing.__code__)]
+            yield from (name for name in names if name.islower())
+            if thing.__name__ in ("forward", "<lambda>"):  # elsewhere, a class builds a child
+                yield from (getattr(nn, name) for name in names if hasattr(nn, name))
+            with suppress(ValueError):  # a closure's cell may be empty
+                waiting += [cell.cell_contents for cell in thing.__closure__ or ()]
+            named = (thing.__globals__.get(name) for name in names)
+            waiting += [x for x in (*named, *(thing.__defaults__ or ())) if _is_followed(x, thing)]
+
+
+_MOST_FOLLOWED = 1000
+
+
+def _is_followed(named: Any, user: Any) -> bool:
+    """A library's helpers are not, since they name every function that they might be asked for."""
+    if not inspect.isfunction(named) or is_torchs(named):
+        return callable(named) and not isinstance(named, type)
+    is_installed = "-packages" in named.__code__.co_filename
+    return named.__module__ == user.__module__ or not is_installed
+
+
 def classes_inside(module: nn.Module) -> set[type[nn.Module]]:
     """The classes whose functions the code of `module` itself may call."""
-    functions = own_methods(module)
-    held = [value for value in vars(module).values() if inspect.isroutine(value)]
+    fields = [x for cls in type(module).__mro__ if not is_torchs(cls) for x in vars(cls).values()]
+    held = [x for name, x in vars(module).items() if not name.endswith(("_hooks", "_modules"))]
+    things = [*own_methods(module), *(x for x in fields if isinstance(x, staticmethod)), *held]
+    things = [x for x in things if not isinstance(x, str | type | nn.Module)]
     if isinstance(module, FunctionCall):
-        functions, held = [] if class_of(module.function) else [module.function], []
-    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
-    names = [name for code in codes for name in _called_names(code) if name.islower()]
-    return {cls for found in (*names, *held) if (cls := class_of(found))}
+        things = [] if class_of(module.function) else [module.function]
+    found = (
+        x if isinstance(x, type) else type(x) if isinstance(x, nn.Module) else class_of(x)
+        for x in _reached(things)
+    )
+    return {cls for cls in found if cls is not None and cls in _CLASSES.values()}
 
 # %% ../../nbs/graph/select.ipynb #4bb7b05f
 Selector = str | type | Iterable[str | type]

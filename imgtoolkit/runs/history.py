@@ -129,10 +129,10 @@ class History:
             self.logged.setdefault(name, {}).update(values)
         self.readings |= {i: LayerReading.from_plain(row) for i, row in chunk.get("layers", ())}
 
-    def plot(self, *, last_epoch: float | None = None) -> "Figure":
-        """Loss, learning rate, metrics and logged values."""
+    def plot(self, *, last_epoch: float | None = None, style: str = "notebook") -> "Figure":
+        """Loss, learning rate, metrics and logged values. `style="paper"` is for print."""
         from imgtoolkit.viz.chart import Chart, Pane, Series
-        from imgtoolkit.viz.plots import colour, epoch_axis, plot_chart
+        from imgtoolkit.viz.plots import colour, epoch_axis, plot_chart, styled
 
         steps, frame = self.steps, self.frame
 
@@ -151,7 +151,7 @@ class History:
         logged = [name for name in list(self.logged) if name in steps or name in frame]
         panes += [Pane(name, [curve(name, 3)]) for name in logged]
         axis = epoch_axis(pd.Series([last_epoch]) if last_epoch else steps["epoch"])
-        return plot_chart(Chart(panes, axis, "epoch"))
+        return styled(plot_chart(Chart(panes, axis, "epoch")), style)
 
     def html(self, *, last_epoch: float | None = None) -> str:
         """The plot above the table of epochs."""

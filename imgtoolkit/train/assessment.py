@@ -13,14 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..analysis.embeddings import embed
 from ..data.image_data import ImageData
 from ..data.loading.loader import ImageLoader
+from ..engine.embeddings import embed
 from ..engine.engine import Engine
 from ..engine.familiarity import FEWEST_UNSEEN
 from ..engine.intervals import score_text
 from ..engine.leaks import leaked_paths, trained_on
 from ..engine.predictions import Predictions
+from ..engine.step import by_class
 from ..models.heads import head_weights
 from ..runs.record import RunRecord
 
@@ -55,7 +56,9 @@ def validation_of(learn: Assessed) -> Predictions:
     data: ImageData = learn.data
     weight, bias = (x.float().cpu() for x in head_weights(learn.model))
     return Predictions(
-        F.linear(features_of(learn, valid := data.valid), weight, bias),
+        by_class(
+            F.linear(features_of(learn, valid := data.valid), weight, bias), len(data.classes)
+        ),
         valid.targets(valid.indices),
         data.classes,
         [*valid.paths],

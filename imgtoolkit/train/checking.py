@@ -22,7 +22,7 @@ from ..core.rng import seed_everything
 from ..core.state import preserve_model, set_training_modes
 from ..engine.engine import with_loss
 from ..engine.losses import check_head
-from ..engine.step import Step, first_output
+from ..engine.step import Step, by_class, first_output
 from ..models.heads import head_weights
 from ..runs.tree import FitRecord
 from .setup import Setup
@@ -100,7 +100,10 @@ def is_guessing(setup: Setup, *, is_trained: bool = False) -> bool:
         least = 0.5 if looks_new and not is_trained else least
     with engine.inference() as forward:
         for step in map(engine.place, setup.data.train.sample(4)):
-            logits, targets = first_output(forward(step.inputs)), step.targets
+            logits, targets = (
+                by_class(first_output(forward(step.inputs)), setup.data.head_size),
+                step.targets,
+            )
             chances = logits.sigmoid() if setup.multi_label else logits.softmax(-1)
             classes = torch.arange(logits.shape[-1], device=targets.device)
             is_right = targets[:, None] == classes if targets.ndim == 1 else targets > 0.5

@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..analysis.embeddings import embed
 from ..analysis.label_noise import chance_of_a_wrong_label
 from ..analysis.probe import FOLDS, deal_folds, fit_probe
 from ..core.devices import DTYPES
@@ -36,11 +35,13 @@ from ..data.loading.loader import ImageLoader
 from ..data.loading.options import PipelineOptions
 from ..data.loading.samplers import Indices, as_height_width
 from ..engine.calibration import brier_scores, fit_temperature
+from ..engine.embeddings import embed
 from ..engine.engine import Engine
 from ..engine.familiarity import FEWEST_UNSEEN, fit_familiarity
 from ..engine.intervals import Scores
 from ..engine.leaks import leaked_paths
 from ..engine.metrics import class_counts
+from ..engine.step import by_class
 from ..models.heads import Features, Head, find_heads, head_weights, set_head
 from ..optim.lora import LoRA
 from .fit import Loop, Outcome
@@ -49,6 +50,8 @@ from .setup import Setup
 # %% ../../nbs/train/head_fit.ipynb #001fc547
 def _prior(model: nn.Module, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
     weight, bias = (x.float().cpu() for x in head_weights(model))
+    if len(weight) == 1 and targets.ndim == 1:  # one logit for two classes
+        weight, bias = by_class(weight[0], 2).T, by_class(bias, 2)[0]
     hits, said, present = class_counts(F.linear(features, weight, bias), targets)
     # Better than guessing: most of a class is found, and little else is taken for it.
     mistaken = (said - hits) / (len(targets) - present).clamp(min=1)
@@ -129,6 +132,9 @@ class HeadLoop(Loop):
         weight, bias = (x.to(dtype) for x in head_weights(engine.model))
         return F.linear(features.to(weight), weight, bias).float().cpu()
 
+    def _by_class(self, logits: Tensor) -> Tensor:
+        return by_class(logits, self.setup.data.head_size)
+
     def train_epoch(self) -> Outcome:
         """Embed the images and solve. If it is stopped, nothing has changed."""
         setup, at = self.setup, self.at
@@ -148,7 +154,7 @@ class HeadLoop(Loop):
             self._valid = self._embedded(setup.data.valid) if setup.validates else None
         except _StoppedError:
             return None
-        prior = None if afresh else _prior(model, features, targets)
+        prior = None if afresh or len(data.classes) < 2 else _prior(model, features, targets)
         groups = data.frame["group"].to_numpy()[data.train.indices].tolist()
         probe = on_first_rank(
             lambda: fit_probe(
@@ -164,7 +170,8 @@ class HeadLoop(Loop):
         # A prior may have seen the folds' images, and features that were just trained have.
         is_held = ~probe.held_out[:, 0].isnan() & (prior is None and not afresh)
         self._held_out = probe.held_out[is_held], targets[is_held]
-        set_head(model, probe.weight, probe.bias)
+        is_binary = len(head_weights(model)[0]) == 1 < len(probe.bias) < 3 and targets.ndim == 1
+        set_head(model, *(x.diff(dim=0) if is_binary else x for x in (probe.weight, probe.bias)))
         setup.average.load_state_dict({})
         self.at.seconds += timer()
         return features
@@ -182,7 +189,8 @@ class HeadLoop(Loop):
         logits, weights = self._logits(features), setup.engine.model.state_dict()
         valid, rows = setup.data.valid, self._honest_rows()
         seen, labels = map(
-            torch.cat, zip((logits[rows], targets[rows]), self._held_out, strict=True)
+            torch.cat,
+            zip((self._by_class(logits)[rows], targets[rows]), self._held_out, strict=True),
         )
         kept = (chance_of_a_wrong_label(seen, labels) < 0.9).view(len(seen), -1).all(dim=1)
         temperature = fit_temperature(seen[kept], labels[kept])
@@ -241,7 +249,9 @@ class SolvingLoop(HeadLoop):
     def _brier_score(self) -> float:
         assert self._valid is not None
         (features, targets), rows = self._valid, self._honest_rows()
-        return float(brier_scores(self._logits(features)[rows], targets[rows]).mean())
+        return float(
+            brier_scores(self._by_class(self._logits(features))[rows], targets[rows]).mean()
+        )
 
     def _solve_and_choose(self) -> bool:
         """Returns whether that was done, and not stopped."""

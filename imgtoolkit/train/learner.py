@@ -41,6 +41,7 @@ from ..data.loading.loader import ImageLoader
 from ..deploy.classifier import Shipment, check_export_path, export_classifier
 from ..diagram.values import LayerValues
 from ..engine.calibration import fit_temperature
+from ..engine.embeddings import Embedding, embedding_of
 from ..engine.engine import Engine
 from ..engine.familiarity import Familiarity
 from ..engine.intervals import Scores
@@ -74,7 +75,7 @@ from .state import why_withheld
 from .timeline import Timeline
 
 # %% ../../nbs/train/learner.ipynb #16573c67
-_IMAGE = str | os.PathLike | bytes | np.ndarray | Image.Image  # or several, but no loader
+_IMAGE = (str, os.PathLike, bytes, np.ndarray, Image.Image)  # or several, but no loader
 
 
 def _option(name: str) -> property:
@@ -712,6 +713,24 @@ class Learner:
         with self._setup.own_rng():
             return replace(self._setup.predictor, gauge=gauge).predict(loader, tta=tta)
 
+    def embed(self, source: Any = None, *, layer: str | nn.Module | None = None) -> Embedding:
+        """A layer's features for each image, as `.features`, with the images in `.frame`.
+
+        They are kept in the cache, so only new images are run again.
+
+        Args:
+            source: As for `predict`; by default the validation data.
+            layer: A module or its name, whose output is averaged over its places or tokens. By
+                default, the features are the head's input.
+
+        Example:
+            >>> features = learn.embed(data.train).features
+        """
+        with self.evaluating(), self._setup.own_rng():
+            root = self.data.root if isinstance(self.data, ImageData) else Path()
+            loader, engine = self._loader(source), self._setup.engine
+            return embedding_of(engine, loader, root, layer, bool(self.progress))
+
     def _familiarity(self) -> Familiarity | None:
         store = self._timeline.store
         text = store.tree.temperatures and store.familiarity(state_digest(self.model.state_dict()))
@@ -831,8 +850,8 @@ class Learner:
     def lr_find(
         self,
         *,
-        start: float = 1e-6,
-        end: float = 10.0,
+        start: float | None = None,
+        end: float | None = None,
         steps: int = 100,
         repeats: int = 1,
         trials: bool = True,
@@ -843,14 +862,15 @@ class Learner:
         The result is also kept as `learn.sweep`. In a notebook, Interrupt ends it with what it has.
 
         Args:
-            start, end: The lowest and the highest rate.
+            start, end: The lowest and the highest rate. By default 1e-6 and 10, which are moved
+                if the answer lies beyond them.
             steps: The optimiser steps of one sweep.
             repeats: How many sweeps to average.
-            trials: Whether about six fits of `steps` / 2 steps then correct the sweep's guess.
+            trials: Whether four short fits then check the sweep's guess, at 1.5 times its cost.
             on_update: Replaces the live plot. It is given a function for the sweep so far.
 
         Example:
-            >>> lr = learn.lr_find(trials=False).suggestion
+            >>> lr = learn.lr_find().suggestion
         """
         check_sweep(start, end, steps, repeats, trials)
         jobs = self._timeline.jobs

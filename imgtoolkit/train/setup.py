@@ -32,7 +32,13 @@ from ..engine.evaluation import Predictor
 from ..engine.familiarity import Gauge
 from ..engine.intervals import Scores
 from ..engine.labels import class_names, count_labels, judge_multi_label
-from ..engine.losses import ClassificationLoss, Loss, balancing_weights, loss_parameters
+from imgtoolkit.engine.losses import (
+    ClassificationLoss,
+    Loss,
+    OneLogitLoss,
+    balancing_weights,
+    loss_parameters,
+)
 from ..engine.metrics import Metric, MetricChoice, resolve_metrics
 from ..models.heads import find_head
 from ..optim.optimizers import OPTIMIZER_NAMES, OptimizerChoice, make_optimizer
@@ -222,6 +228,9 @@ class Setup:
     @property
     def loss(self) -> Loss:
         """The user's loss, or the default one."""
+        gives_numbers = isinstance(data := self.data.data, ImageData) and not data.multi_label
+        if type(self.own_loss) is nn.BCEWithLogitsLoss and gives_numbers:
+            return OneLogitLoss(self.own_loss)
         if self.own_loss is not None:
             return self.own_loss
         smoothing = 0.1 if self.options.label_smoothing is None else self.options.label_smoothing
