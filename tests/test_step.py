@@ -492,3 +492,15 @@ def test_a_long_average_on_a_short_fit_is_no_start_and_an_old_one_is_warm():
     average.load_state_dict(state)
     averaged.fit(1, 0.03)
     torch.testing.assert_close(average.state_dict(), state, atol=0.005, rtol=0)
+
+
+def test_a_stride_over_one_pixel_gets_its_true_gradient_in_bf16():
+    class Corners(itk.Callback):
+        def after_backward(self, learn):
+            assert not learn.model[0].weight.grad[:, :, ::2].any()
+
+    batches = [(torch.randn(8, 8, 1, 1), torch.arange(8))] * 30
+    model = nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1), nn.Flatten())
+    learn = itk.Learner(model, (batches, None), precision="bf16", progress=False)
+    learn.fit(1, callbacks=[Corners()])
+    assert not model[0]._forward_pre_hooks

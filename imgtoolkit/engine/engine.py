@@ -32,6 +32,7 @@ from imgtoolkit.core.state import (
     set_training_modes,
 )
 from .losses import Loss, check_head, loss_parameters
+from .narrow import finding_narrow, strided, widening
 from .step import Step
 from ..optim.lora import LoRA, adapter_factors
 from ..optim.muon import Muon
@@ -115,6 +116,7 @@ class _Prepared:
     ddp: DistributedDataParallel | None
     runner: Any
     trainable: list[bool] = field(default_factory=list)
+    narrow: list[nn.Conv2d] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -207,7 +209,13 @@ class Engine:
 
     def forward(self, inputs: list[Any]) -> Any:
         """The outputs of the plain model, in its present modes and at least float32."""
-        return self._forward(inputs, self.model)
+        needs_care = torch.is_grad_enabled() and self._is_mixed_on_cpu
+        with widening(strided(self.model) if needs_care else ()):
+            return self._forward(inputs, self.model)
+
+    @property
+    def _is_mixed_on_cpu(self) -> bool:
+        return self.device.type == "cpu" and self.precision != "fp32"
 
     @contextmanager
     def inference(self) -> Iterator[Callable[[list[Any]], Any]]:
@@ -247,7 +255,7 @@ class Engine:
             set_training_modes(self.model, len(step.targets))
             notify("before_batch", step)
             with ddp.no_sync() if ddp and step is not steps[-1] else nullcontext():
-                with around_forward(step.inputs):
+                with around_forward(step.inputs), widening(self._tuned.narrow):
                     step.outputs = self._forward(step.inputs, self._tuned.runner)
                 step.loss = loss(step.outputs, step.targets)
                 notify("after_loss", step)
@@ -351,7 +359,9 @@ class Engine:
             _channels_last(model) if channels_last else nullcontext(),
         ):
             set_training_modes(model, len(step.targets))
-            outputs = self._forward(inputs, model)
+            narrow = self._tuned.narrow if self._tuned and self._is_mixed_on_cpu else None
+            with nullcontext() if narrow is None else finding_narrow(model, narrow):
+                outputs = self._forward(inputs, model)
             check_head(outputs, step.targets, workload.n_classes, workload.loss)
             workload.loss(outputs, step.targets[:2]).backward()
             if workload.validates:  # some models return other things in eval mode
