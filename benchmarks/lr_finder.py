@@ -26,7 +26,6 @@ from torch_lr_finder import LRFinder
 import imgtoolkit as itk
 
 SEEDS, STEPS, TASKS = range(5), 100, TUNED_ON | HELD_OUT
-OURS = ("imgtoolkit", "trials=False")
 
 
 def peers_suggest(frame):
@@ -49,13 +48,15 @@ def peers_suggest(frame):
 
 
 def all_suggest(task, seed):
-    """Each rule's rate, and how many trial fits ours took."""
-    full = task.learner(seed).lr_find(steps=STEPS)
-    alone = task.learner(seed).lr_find(steps=STEPS, trials=False)
-    with mock.patch.object(itk.Ranger, "_warmed_up", contextlib.nullcontext):
-        peers = peers_suggest(task.learner(seed).lr_find(steps=STEPS, trials=False).frame)
-    ours = dict(zip(OURS, (full.suggestion, alone.suggestion), strict=True))
-    return ours | peers | {"trials": len(full.trials)}
+    """Each rule's rate, and our search's steps over those of its sweep."""
+    steps = []
+    ours = task.learner(seed).lr_find(steps=STEPS, on_update=steps.append)
+    frame = ours.frame
+    if args.peers and task.optimizer == "ranger":
+        with mock.patch.object(itk.Ranger, "warmed_up", contextlib.nullcontext):
+            frame = task.learner(seed).lr_find(steps=STEPS, trials=False).frame
+    cost = len(steps) / len(ours.frame)
+    return {"imgtoolkit": ours.suggestion} | peers_suggest(frame) | {"cost": cost}
 
 
 def study(name, task, fits):
@@ -68,29 +69,32 @@ def study(name, task, fits):
         return statistics.mean(accuracy(10 ** (index / 2), seed) for seed in SEEDS)
 
     rules = pd.DataFrame([all_suggest(task, seed) for seed in SEEDS], dtype=float)
-    trials = rules.pop("trials").mean()
-    # Climb the grid from our suggestion, until the two points on each side of the best are worse.
+    cost = rules.pop("cost").max()
+    # Climb the grid from our suggestion, until the point on each side of the best is worse.
     best = round(2 * np.log10(rules["imgtoolkit"].median()))
-    while (better := max(range(best - 2, best + 3), key=on_grid)) != best:
+    while (better := max(range(best - 1, best + 2), key=on_grid)) != best:
         best = better
     lines = [f"\n{name}: best grid rate {10 ** (best / 2):.2g}, accuracy {on_grid(best):.1f}%"]
     for rule, given in rules.items():
         lrs = given.dropna()
-        if rule in OURS:
+        if rule == "imgtoolkit":
             reached = statistics.mean(map(accuracy, lrs, lrs.index))
+        elif not args.peers:
+            continue
         else:
             reached = statistics.mean(on_grid(round(2 * np.log10(lr))) for lr in lrs)
         lines.append(
             f"  {rule:16} median {lrs.median():8.2g}  spread {lrs.max() / lrs.min():6.1f}×  "
             f"{reached - on_grid(best):+5.1f} points  ({len(lrs)} of {len(given)} answered)"
         )
-    print(*lines, f"  {trials:.1f} trial fits on average", sep="\n", flush=True)
+    print(*lines, f"  at most {cost:.2f} times the sweep's steps", sep="\n", flush=True)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", help="Imagenette")
 parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
 parser.add_argument("--keep", type=Path, help="a JSON file in which the fits' results are kept")
+parser.add_argument("--peers", action="store_true", help="score fastai's rules and another too")
 args = parser.parse_args()
 
 torch.set_num_threads(1)

@@ -94,8 +94,7 @@ def _tour_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
         lr = next((fit.first_rate for fit in learn.run.fits), None)
     if lr is None:
         _say("Looking for a learning rate...")
-        # For an XResNet with Ranger, trial fits measured no better than the sweep alone.
-        _say(sweep := learn.lr_find(start=1e-5, steps=60, trials=False))
+        _say(sweep := learn.lr_find(steps=60))
         if (lr := sweep.suggestion) is None:
             raise ValueError("The sweep found no learning rate. Pass one with --lr.")
     epochs = args.epochs

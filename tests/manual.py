@@ -95,7 +95,7 @@ def small_models():
     lr_find = itk.Learner.lr_find
 
     def short_lr_find(learn, **options):
-        return lr_find(learn, **options | {"start": 1e-4, "steps": 25, "trials": False})
+        return lr_find(learn, **options | {"start": 1e-4, "steps": 25})
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(itk.Learner, "lr_find", short_lr_find))

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import imgtoolkit as itk
 from imgtoolkit.train.lr_find.sweep import Sweep
-from imgtoolkit.train.lr_find.trials import MAX_TRIALS, Search, trial_rates
+from imgtoolkit.train.lr_find.trials import MAX_TRIALS, Search, trial_rates, trial_steps
 
 
 def interrupt(so_far):
@@ -95,12 +95,12 @@ def test_trials_match_descent_on_a_parabola_and_keep_clear_of_its_limit(curvatur
     )
     sweep = learn.lr_find(end=1000, steps=60)
     assert 0.05 < sweep.suggestion * curvature < 2 and sweep.range[1] * curvature < 4
-    assert sweep.trials["loss"].max() == math.inf
+    steps = trial_steps(len(sweep.frame))
     for peak, loss in sweep.trials.query("loss < inf").itertuples(index=False):
-        weights = torch.tensor([1, *(1 - lr * curvature for lr in trial_rates(peak, 30))]).cumprod(
-            0
-        )
-        expected = curvature / 2 * weights[18:30].square().mean().item()
+        weights = torch.tensor(
+            [1, *(1 - lr * curvature for lr in trial_rates(peak, steps))]
+        ).cumprod(0)
+        expected = curvature / 2 * weights[int(0.6 * steps) : steps].square().mean().item()
         assert loss == pytest.approx(expected, rel=1e-3, abs=1e-9)
 
 
@@ -145,6 +145,41 @@ def test_an_unreadable_sweep_gives_advice_and_no_number(options, advice):
     with pytest.warns(UserWarning, match=advice):
         sweep = point_learner(optimizer="adamw").lr_find(**options)
     assert sweep.suggestion is None and sweep.range is None and "<img" in sweep.html()
+
+
+@pytest.mark.parametrize("factor", [1e-3, 1, 1e6])
+def test_the_range_moves_to_the_answer_and_the_search_costs_two_and_a_half_sweeps(factor):
+    def loss(outputs, targets):
+        return nn.functional.cross_entropy(outputs, targets)
+
+    learn = point_learner((points(1024, 32), points(300)), optimizer=torch.optim.SGD, loss=loss)
+    for weight in learn.model.parameters():
+        weight.register_hook(lambda gradient: factor * gradient)
+    steps = []
+    sweep = learn.lr_find(on_update=steps.append)
+    assert 0.1 < sweep.suggestion * factor < 5
+    assert factor != 1 or len(steps) <= 2.5 * 100 + 100 * (sweep.limits[1] > 10)
+    assert learn.fit_one_cycle(2, sweep.suggestion).frame["accuracy"].iloc[-1] > 0.85
+
+
+def test_a_network_that_dies_is_not_sent_to_higher_rates():
+    torch.manual_seed(0)
+    noise = [(torch.rand(32, 8), torch.randint(3, (32,))) for _ in range(100)]
+    layers = [layer for _ in range(5) for layer in (nn.Linear(8, 8), nn.ReLU())]
+    model = nn.Sequential(*layers, nn.Linear(8, 3))
+    learn = itk.Learner(model, (noise, None), optimizer="adamw", precision="fp32", progress=False)
+    sweep = learn.lr_find()
+    assert sweep.suggestion < sweep.died_at < 1 and "died" in repr(sweep)
+
+
+def test_a_trained_model_whose_loss_shoots_up_gets_a_rate():
+    lrs = np.geomspace(1e-6, 10, 100)
+    for seed in range(50):
+        rng = np.random.default_rng(seed)
+        losses = 0.003 * np.exp(1.5 * rng.normal(size=100)) + 50 * np.maximum(0, lrs - 0.01)
+        frame = pd.DataFrame({"repeat": 0, "lr": lrs, "loss": losses})
+        for rows in (70, 100):
+            assert 1e-4 < Sweep(frame[:rows], (1e-6, 10)).suggestion < 0.01
 
 
 def test_compare_pairs_runs_matches_scipy_and_resumes(photos, tmp_path):

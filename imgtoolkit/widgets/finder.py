@@ -16,7 +16,7 @@ import traitlets
 
 from ..core.arguments import check_number
 from ..train.learner import Learner
-from ..train.lr_find.finder import check_sweep
+from ..train.lr_find.finder import END, START, check_sweep
 from ..train.lr_find.sweep import Sweep
 from ..viz.chart import Chart
 from .controls import button, dropdown, in_a_fields_words, number_field, row, show
@@ -42,7 +42,7 @@ class LRFinder(LearnerPanel):
 
     def __init__(self, learn: Learner) -> None:
         super().__init__(learn)
-        start, end = learn.sweep.limits if learn.sweep else (1e-6, 10)
+        start, end = learn.sweep.limits if learn.sweep else (START, END)
         self.start, self.end = number_field("From", value=start), number_field("To", value=end)
         self.steps, self.repeats = (
             number_field("Steps", value=100),
@@ -88,10 +88,10 @@ class LRFinder(LearnerPanel):
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments that the button gives `lr_find`."""
-        return {
-            name: getattr(self, name).value
-            for name in ("start", "end", "steps", "repeats", "trials")
-        }
+        names = ("start", "end", "steps", "repeats", "trials")
+        given = {name: getattr(self, name).value for name in names}
+        is_usual = (given["start"], given["end"]) == (START, END)  # and so free to move
+        return given | ({"start": None, "end": None} if is_usual else {})
 
     def run(self) -> None:
         """Start a sweep in the background, as the button does; `.job.wait()` waits for it."""

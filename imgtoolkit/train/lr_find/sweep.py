@@ -90,9 +90,10 @@ def _no_valley(decades: Values, spreads: Sequence[float], is_flat: bool) -> Read
 def _read(
     decades: Values, losses: Values, smooth: Values, diverged: bool, spreads: Sequence[float]
 ) -> Reading:
-    if diverged and len(losses) < MIN_STEPS:
+    is_short = len(losses) < MIN_STEPS or decades[-1] - decades[0] < 1.5
+    if diverged and is_short:
         return _too_high("The loss diverged at once", decades)
-    if len(losses) < MIN_STEPS or decades[-1] - decades[0] < 1.5:
+    if is_short:
         return Reading(
             None,
             "The sweep is too short to read. "
@@ -200,7 +201,8 @@ class Sweep:
         # `start` comes from other batches than the trials' losses, so luck can move it.
         clear = max(2 * _noise(calm), 0.02 * abs(start), 1e-12)
         tried = dict(zip(self.trials["lr"], self.trials["loss"], strict=True))
-        return Search(tried, self._guess.suggestion, self.limits, start, clear)
+        harmless = max(lrs[self.curve["smooth"].to_numpy() <= start + clear], default=0) / 10
+        return Search(tried, self._guess.suggestion, self.limits, start, clear, harmless)
 
     @property
     def next_trial(self) -> float | None:

@@ -34,7 +34,7 @@ def final_loss(losses: list[float]) -> float:
     return mean if math.isfinite(mean) else math.inf
 
 # %% ../../../nbs/train/lr_find/trials.ipynb #16f8ea2f
-MAX_TRIALS = 4
+MAX_TRIALS = 9  # while every one diverges, which is soon seen
 _RUNG = 10**0.5
 
 
@@ -51,6 +51,7 @@ class Search:
     limits: tuple[float, float]
     start: float
     clear: float
+    harmless: float = 0  # a rate well under the one at which the sweep's loss began to rise
 
     @property
     def _gain(self) -> float:
@@ -59,19 +60,21 @@ class Search:
     @property
     def _floor(self) -> dict[float, float]:
         """The depth of each rate on the floor."""
-        level = min(self.losses.values()) + max(0.3 * self._gain, 0.3 * self.clear)
+        level = min(self.losses.values()) + max(0.45 * self._gain, 0.3 * self.clear)
         return {lr: level - loss for lr, loss in self.losses.items() if loss < level}
 
     def next_rate(self) -> float | None:
         """The rate to try next; None once the search is over."""
         wanted = [_rung(self.guess) + offset for offset in (0, -1, 1)]
         if self.losses:
-            low, high, gain, wanted = min(self.losses), max(self.losses), self._gain, []
-            if high in self._floor and gain >= -self.clear:
-                wanted.append(_rung(high) + 1)
-            if (low in self._floor and abs(gain) > self.clear) or gain == -math.inf:
-                wanted.append(_rung(low) - 1)
-        rates = (10 ** (rung / 2) for rung in wanted if len(self.losses) < MAX_TRIALS)
+            low, high, floor = min(self.losses), max(self.losses), self._floor
+            is_open = high in floor and (low not in floor or abs(self._gain) <= self.clear)
+            is_better = high in floor and self.losses[high] <= self.losses[low]
+            goes_up = len(self.losses) > 1 and (is_open or is_better)
+            above = _rung(max(high * _RUNG, self.harmless * (self._gain <= self.clear)))
+            wanted = [above] * goes_up + [_rung(low) - 1]
+        most = TRIALS if self.losses and self._floor else MAX_TRIALS
+        rates = (10 ** (rung / 2) for rung in wanted if len(self.losses) < most)
         return next((lr for lr in rates if self.limits[0] <= lr <= self.limits[1]), None)
 
     @property
@@ -93,6 +96,7 @@ class Search:
         if not (floor := self._floor):
             return None
         if self._gain <= self.clear:
-            return float(np.clip(self.guess, max(floor) / 10, max(floor)))
+            return float(np.clip(max(self.guess, self.harmless), max(floor) / 10, max(floor)))
         centre = np.exp(np.average(np.log(list(floor)), weights=list(floor.values())))
-        return float(min(1.5 * centre, self.ceiling / _RUNG**0.5, max(self.losses)))
+        voted = (2.25 * centre) ** 0.65 * self.guess**0.35
+        return float(min(voted, self.ceiling / 2, max(self.losses)))
