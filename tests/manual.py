@@ -8,6 +8,7 @@ import functools
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,7 +26,7 @@ from imgtoolkit.cli import main
 CANNOT_RUN = {
     r"^make \w+": "It installs packages, and `make test` is this very run.",
     r"pip install ": "It would replace the packages under test.",
-    r"^torchrun --nnodes": "It needs several machines.",
+    r"^torchrun --nnodes": "It needs two launches; test_distributed makes those.",
 }
 NOT_CODE = {"text", "html"}
 PRETRAINED = ("facebook/dinov2-small", "resnet18.a1_in1k")
@@ -78,6 +79,16 @@ def reader_files(text):
     )
     if "tags.xlsx" in text:
         files.assign(indoor=numbers % 2, asleep=numbers // 8).to_excel("tags.xlsx", index=False)
+
+    if "from_shards" in text:
+        from source_helpers import hub_dataset, write_shards
+
+        rows = [(Path("photos", p).read_bytes(), int("dog" in p)) for p in files["path"]]
+        Path("shards").mkdir()
+        for name, part in [("train", rows[::2]), ("val", rows[1::2])]:
+            write_shards(f"shards/{name}-%02d.tar", [{"jpg": x, "cls": y} for x, y in part])
+        hub_dataset(rows, ["cats", "dogs"]).to_parquet("hub-download/data/train-0.parquet")
+        shutil.make_archive("photos", "zip", "photos")
 
     # A folder of the same name comes before a download.
     if re.search("fine_tune|pretrained|audit", text):

@@ -45,6 +45,7 @@ RESULT_TYPES = {
     "Diagnosis",
     "Diagram",
     "Diff",
+    "Embedding",
     "Evaluation",
     "FitRecord",
     "History",
