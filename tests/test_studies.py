@@ -63,7 +63,6 @@ def test_find_starts_from_the_suggestion_and_survives_divergence():
     found = itk.compare(variants, 2, itk.one_cycle, seeds=2, lr="find", lr_seeds=1)
     assert found.summary["lr"][1] == pytest.approx(10 * found.summary["lr"][0])
     with warnings.catch_warnings(action="error"):
-        warnings.filterwarnings("ignore", "This fit has collapsed")
         wild = itk.compare({"a": scaled(1)}, 1, seeds=1, lr=[1, 1e30], metric="valid_loss")
     assert wild.rates["valid_loss"].isna().any() and wild.summary["lr"][0] <= 1
 

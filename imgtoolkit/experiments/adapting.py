@@ -57,7 +57,7 @@ def gain_in_errors(new: Predictions, old: Predictions) -> float:
 
 # %% ../../nbs/experiments/adapting.ipynb #d44eacd4
 class GiveUp(Callback):
-    """Ends a fit whose validation loss rises while its accuracy is clearly under `accuracy`."""
+    """Ends a fit whose validation loss rises while its accuracy is far under `accuracy`."""
 
     def __init__(self, accuracy: float) -> None:
         self.accuracy = accuracy
@@ -65,7 +65,8 @@ class GiveUp(Callback):
     def after_epoch(self, learn: LearnerView) -> None:
         now, before = learn.history.scores(-1), learn.history.scores(-2)
         if learn.position.epoch > 1 and (count := now.counts.get("accuracy")):
-            is_behind = interval(now["accuracy"], count)[1] < self.accuracy
+            # At a high rate, and under a head that is not solved yet, a good fit lags too.
+            is_behind = interval(now["accuracy"], count)[1] < self.accuracy - 0.1
             if is_behind and now["valid_loss"] > before.get("valid_loss", math.inf):
                 learn.finish()
 

@@ -250,7 +250,8 @@ class _Study:
             for seed in self.tuning_seeds:
                 learn = self._fresh(name, self._maker(name, seed, lr, epochs))
                 shown = _Bar(bar, f"trying {name} at {lr:g}", -1)
-                with self._training(name, learn):
+                with self._training(name, learn), warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "This fit has collapsed")
                     schedule = _at_peak(self.schedules[name], lr)
                     learn.fit(epochs, schedule, resume="strict", progress=shown)
                 self._note(name, learn)

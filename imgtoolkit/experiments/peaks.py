@@ -35,7 +35,8 @@ def beyond_the_edge(scores: Mapping[float, float]) -> float | None:
         if top == -math.inf or all(scores[lr] < top for lr in inner):
             ratio = edge[0] / inner[0] if inner else 1 / _STEP
             ratio = min(10, max(ratio, 1.5)) if ratio > 1 else max(0.1, min(ratio, 1 / 1.5))
-            return _tidy(edge[0] * ratio)
+            is_on_grid = edge[0] in grid_around(edge[0]) and 3 < max(ratio, 1 / ratio) < 3.3
+            return grid_around(edge[0] * ratio)[1] if is_on_grid else _tidy(edge[0] * ratio)
     return None
 
 
