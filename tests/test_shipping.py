@@ -109,7 +109,7 @@ def test_a_changed_pil_image_is_not_taken_for_its_file(exported, tmp_path):
 @pytest.mark.parametrize(
     ("bad", "words"),
     [
-        (np.zeros((3, 20, 20), np.uint8), "image 1 .* channels last"),
+        (np.zeros((5, 20, 20), np.uint8), "image 1 .* H×W×3"),
         (np.zeros((20, 20, 3)), "float64"),
         (torch.zeros(3, 20, 20), "not normalised"),
         (b"<html>", "Cannot read image 1: it is empty or not"),

@@ -238,3 +238,12 @@ def test_the_command_line_reports_on_an_export_and_sees_its_training_images(
     page, count = Page(file), len(learn.data.train.indices)
     assert f"{count} of those are here" in page.text and "without the images that leak" in page.text
     assert str(tmp_path.parent) not in file.read_text(encoding="utf-8")
+
+
+def test_the_limit_follows_the_tail_of_the_distances():
+    from imgtoolkit.engine.familiarity import _bounds
+
+    rng = np.random.default_rng(0)
+    for draw in (rng.normal, rng.gumbel, rng.logistic):
+        limits = [_bounds(torch.tensor(0.5 * draw(size=120)))[0].item() for _ in range(100)]
+        assert 0.004 < (0.5 * draw(size=(5000, 1)) > limits).mean() < 0.02

@@ -6,6 +6,7 @@
 __all__ = ['Trial', 'in_8_bits']
 
 # %% ../../nbs/deploy/int8.ipynb #cfb07f14
+import copy
 import math
 import tempfile
 import time
@@ -47,17 +48,86 @@ def _images(loader: ImageLoader, most: int) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(x.float().cpu().split(1), y.cpu().split(1), strict=True)
 
 
+_LARGE = 50_000  # values
+
+
+def _folded(proto: Any) -> Any:
+    """`proto` with the results in place of what is computed from weights alone.
+
+    A transformer holds its positions for a large image, and resizes them in each pass.
+    """
+    import onnx
+    import onnxruntime
+
+    graph = (proto := copy.deepcopy(proto)).graph
+    fixed, nodes, rest = {"", *(x.name for x in graph.initializer)}, list[Any](), list[Any]()
+    for node in graph.node:
+        is_fixed = bool(node.input) and fixed.issuperset(node.input) and node.op_type != "Cast"
+        (nodes if is_fixed else rest).append(node)
+        fixed.update(node.output if is_fixed else ())
+    used = {name for node in rest for name in node.input} | {x.name for x in graph.output}
+    if not (wanted := [name for node in nodes for name in node.output if name in used]):
+        return proto
+    outputs = [onnx.ValueInfoProto(name=name) for name in wanted]
+    part = onnx.helper.make_graph(nodes, "fixed", [], outputs, graph.initializer)
+    model = onnx.helper.make_model(
+        part, opset_imports=proto.opset_import, ir_version=proto.ir_version
+    )
+    (options := onnxruntime.SessionOptions()).log_severity_level = 3
+    values = onnxruntime.InferenceSession(model.SerializeToString(), options).run(wanted, {})
+    kept = [x for x in graph.initializer if x.name in used]
+    kept += map(onnx.numpy_helper.from_array, values, wanted)
+    graph.CopyFrom(
+        onnx.helper.make_graph(
+            rest, graph.name, graph.input, graph.output, kept, value_info=graph.value_info
+        )
+    )
+    return proto
+
+
+def _in_halves(proto: Any) -> Any:
+    """`proto`, with the large weights that stay floats stored in 16 bits."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    for weight in proto.graph.initializer:
+        if weight.data_type == TensorProto.FLOAT and math.prod(weight.dims) > _LARGE:
+            name, values = weight.name, numpy_helper.to_array(weight)
+            if 1e-2 < abs(values).max() < 6e4:
+                weight.CopyFrom(numpy_helper.from_array(values.astype("float16"), f"{name}_half"))
+                cast = helper.make_node("Cast", [weight.name], [name], to=TensorProto.FLOAT)
+                proto.graph.node.insert(0, cast)
+    return proto
+
+
+def _round_weights_only(graph: Any, products: list[Any]) -> None:
+    """Store the weights of `products` in 8 bits. They are floats again once the file is loaded."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    for weight in [x for x in graph.initializer if any(x.name == n.input[1] for n in products)]:
+        name, values = weight.name, numpy_helper.to_array(weight)
+        scale = abs(values).max(axis=0).clip(min=1e-12) / 127
+        whole, floats, scales = (f"{name}_{part}" for part in ("int8", "floats", "scales"))
+        weight.CopyFrom(numpy_helper.from_array((values / scale).round().astype("int8"), whole))
+        graph.initializer.append(numpy_helper.from_array(scale.astype("float32"), scales))
+        graph.node.insert(0, helper.make_node("Mul", [floats, scales], [name]))
+        graph.node.insert(0, helper.make_node("Cast", [whole], [floats], to=TensorProto.FLOAT))
+
+
 def _rounded(proto: Any, training: ImageLoader) -> Any:
     import onnx
     from onnxruntime import quantization
 
+    proto = _folded(proto)
     body, sizes = _body(proto.graph), {x.name: math.prod(x.dims) for x in proto.graph.initializer}
     weights = {
         kind: sum(sizes.get(n.input[1], 0) for n in body if n.op_type == kind) for kind in _PRODUCTS
     }
-    names = {node.name for node in body}
+    others = {node.name for node in proto.graph.node} - {node.name for node in body}
+    layers = [node for node in body[::-1] if node.op_type == "MatMul" and node.input[1] in sizes]
+    _round_weights_only(proto.graph, first := layers[: len(layers) // 6])
+    others |= {node.name for node in first}
     options = {
-        "nodes_to_exclude": [node.name for node in proto.graph.node if node.name not in names],
+        "nodes_to_exclude": [*others, *(f"{name}_MatMul" for name in others)],  # as it renames Gemm
         "per_channel": True,
         "reduce_range": True,  # or sums overflow on processors without VNNI
     }
@@ -73,7 +143,7 @@ def _rounded(proto: Any, training: ImageLoader) -> Any:
             )
         else:
             quantization.quantize_dynamic(source, target, ["MatMul"], **options)
-        return onnx.load(target)
+        return _in_halves(onnx.load(target))
 
 # %% ../../nbs/deploy/int8.ipynb #8c4574a3
 _MOST_TRIED, _MOST_LOST, _LEAST_AGREEMENT = 500, 0.02, 0.85

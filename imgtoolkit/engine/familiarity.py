@@ -82,7 +82,7 @@ def _squared_gaps(rows: Tensor, others: Tensor) -> Tensor:
     return rows.square().sum(dim=1, keepdim=True) - 2 * rows @ others.T + others.square().sum(dim=1)
 
 # %% ../../nbs/engine/familiarity.ipynb #906d5c10
-_DIRECTIONS, _TURNED_AWAY, _LEAST_SPREAD = 32, 1 / 1500, 0.15
+_DIRECTIONS, _TURNED_AWAY, _TAIL, _LEAST_SPREAD = 64, 1 / 120, 0.15, 0.15
 FEWEST_UNSEEN = 5
 
 
@@ -91,10 +91,14 @@ def _bounds(distances: Tensor) -> Tensor:
 
     middle = distances.median()
     usual_gap = max(_LEAST_SPREAD, 1.4826 * float((distances - middle).abs().median()))
-    kept = distances[distances < middle + 4 * usual_gap]
+    kept = distances[distances < middle + 5.5 * usual_gap]
     count, spread = len(kept), max(_LEAST_SPREAD, float(kept.std()))
-    reach = t.isf(_TURNED_AWAY, count - 1) * math.sqrt(1 + 1 / count)
-    return torch.tensor([float(kept.mean()) + reach * spread, spread / 3], dtype=torch.float32)
+    cautious = float(kept.mean()) + spread * t.isf(1 / 1500, count - 1) * math.sqrt(1 + 1 / count)
+    edge = kept.quantile(1 - _TAIL)
+    by_tail = float(edge + (kept[kept >= edge] - edge).mean() * math.log(_TAIL / _TURNED_AWAY))
+    by_tail = max(by_tail, float(kept.mean()) + 3.2 * _LEAST_SPREAD)
+    trust = min(1, max(0, (count - 30) / 70))
+    return torch.tensor([trust * by_tail + (1 - trust) * cautious, spread / 5], dtype=torch.float32)
 
 
 def fit_familiarity(
