@@ -1,6 +1,6 @@
 """What fine-tuned models call "unknown", and what 8 bits cost them, on the suite's tasks.
 
-It reads the runs of seed 0 that `fine_tuning.py suite TASKS --keep RUNS` left.
+It reads the runs that `fine_tuning.py suite TASKS --keep RUNS` left.
 """
 
 import argparse
@@ -113,13 +113,14 @@ parser.add_argument("photos", type=Path, help="a folder of unrelated photos")
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
 parser.add_argument("--only", nargs="+", default=[], help="some of the tasks")
 parser.add_argument("--images", type=int, default=50, help="of each other task, and of each harm")
+parser.add_argument("--seed", type=int, default=0, help="whose runs are read")
 args = parser.parse_args()
 
 print(hardware())
 os.environ["IMGTOOLKIT_CACHE"] = str(args.runs / "cache")
 results = {}
 for task in [args.tasks / name for name in args.only] or sorted(args.tasks.glob("*/")):
-    learn = itk.Run.open(args.runs / f"{task.name}-0").learner()
+    learn = itk.Run.open(args.runs / f"{task.name}-{args.seed}").learner()
     learn.progress = False
     for name in args.parts:
         with tempfile.TemporaryDirectory() as folder:

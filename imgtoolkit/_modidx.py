@@ -5623,6 +5623,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'imgtoolkit.viz.images.tensor_pixels': ( 'viz/images.html#tensor_pixels',
                                                                                 'imgtoolkit/viz/images.py')},
             'imgtoolkit.viz.plots': { 'imgtoolkit.viz.plots._Figure': ('viz/plots.html#_figure', 'imgtoolkit/viz/plots.py'),
+                                      'imgtoolkit.viz.plots._Figure._repr_png_': ( 'viz/plots.html#_figure._repr_png_',
+                                                                                   'imgtoolkit/viz/plots.py'),
                                       'imgtoolkit.viz.plots._Figure.savefig': ('viz/plots.html#_figure.savefig', 'imgtoolkit/viz/plots.py'),
                                       'imgtoolkit.viz.plots._draw_pane': ('viz/plots.html#_draw_pane', 'imgtoolkit/viz/plots.py'),
                                       'imgtoolkit.viz.plots._legend_look': ('viz/plots.html#_legend_look', 'imgtoolkit/viz/plots.py'),

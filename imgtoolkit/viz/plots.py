@@ -41,6 +41,9 @@ class _Figure(Figure):
         with DRAW_LOCK, nullcontext() if is_one_page or options.get("format") == "png" else fonts:
             super().savefig(fname, **options)
 
+    def _repr_png_(self) -> bytes:
+        return to_png(self)  # a notebook shows a bare Figure only once pyplot has drawn
+
 
 def new_figure(width: int = 860, height: int = 300) -> Figure:
     """An empty figure of the given size in pixels."""
