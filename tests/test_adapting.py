@@ -109,11 +109,13 @@ def test_wrong_labels_are_judged_before_adapting_and_mended_by_adapting_again(fo
 
 class Spoils(itk.Callback):
     def after_step(self, learn):
-        learn.model[0][4].bias.data += 0.1 * (learn.position.step > 20)  # until tanh is flat
+        learn.model[0][4].bias.data += 0.5  # until tanh is flat
+        learn.model[-1].bias.data[0] += 0.2  # so that the loss keeps rising
 
 
 def test_a_stage_that_does_harm_is_given_up_and_undone(folder):
-    (learn := learner(folder, callbacks=[Spoils()])).fit_head()
+    (learn := learner(folder, callbacks=[Spoils()])).model[0][4].reset_parameters()
+    learn.fit_head()
     head = learn.predict()
     assert "the head alone is kept" in adapting.adapt(learn, 12)
     assert learn.run.undone[0][0].position.epoch < 12

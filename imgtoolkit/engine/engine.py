@@ -33,6 +33,7 @@ from imgtoolkit.core.state import (
 )
 from .losses import Loss, check_head, loss_parameters
 from .narrow import finding_narrow, strided, widening
+from .selective import Sample
 from .step import Step
 from ..optim.lora import LoRA, adapter_factors
 from ..optim.muon import Muon
@@ -117,6 +118,7 @@ class _Prepared:
     runner: Any
     trainable: list[bool] = field(default_factory=list)
     narrow: list[nn.Conv2d] = field(default_factory=list)
+    is_selective: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ class Workload:
     n_classes: int | None = None
     validates: bool = False
     loss_may_change: bool = False  # by a callback, which can leave parameters unused
+    selective_backprop: bool = False
 
 # %% ../../nbs/engine/engine.ipynb #91df3beb
 class Engine:
@@ -255,8 +258,12 @@ class Engine:
             set_training_modes(self.model, len(step.targets))
             notify("before_batch", step)
             with ddp.no_sync() if ddp and step is not steps[-1] else nullcontext():
-                with around_forward(step.inputs), widening(self._tuned.narrow):
+                sample = Sample(len(step.targets)) if self._tuned.is_selective else None
+                narrow, sampling = widening(self._tuned.narrow), sample or nullcontext()
+                with around_forward(step.inputs), narrow, sampling:
                     step.outputs = self._forward(step.inputs, self._tuned.runner)
+                if sample:
+                    sample.follow(step.outputs)
                 step.loss = loss(step.outputs, step.targets)
                 notify("after_loss", step)
                 self.scaler.scale(weighted := step.loss * share).backward()
@@ -325,6 +332,9 @@ class Engine:
         has_filters = any(isinstance(module, nn.Conv2d) for module in model.modules())
         suits = has_filters and self.device.type != "mps"
         self._tuned = prepared = _Prepared(self._depends_on(workload), suits, None, model)
+        # A GPU would have to wait for the choice, and a callback's loss may bypass the scores.
+        may_select = self.device.type == "cpu" and not (self.compile or workload.loss_may_change)
+        prepared.is_selective = workload.selective_backprop and may_select
         try:
             has_unused = self._rehearse(workload, example, prepared.channels_last)
         except RuntimeError:  # a `view` in the model needs the usual layout

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..core.arguments import check_number, spells_out
+from ..core.distributed import world
 from ..core.files import StrPath
 from ..core.rng import preserve_rng, seed_everything
 from ..data.image_data import ImageData, open_path
@@ -61,8 +62,10 @@ def _choose(size: Any, is_long: bool) -> _Choices:
     if min(height, width) <= _THUMBNAIL_SIDE:
         shift = min(2, math.ceil(min(height, width) / 16))
         data: dict[str, Any] = {"pad_crop": shift, "batch_size": 128, "flip": "alternate"}
-        widths = (64, 128, 256) if is_long else (32, 96, 192)
-        return _Choices(10, data, (2, 1, 12), widths, (0, 1, 1))
+        if is_long:
+            return _Choices(10, data, (2, 1, 12), (64, 128, 256), (0, 1, 1))
+        learner = {"selective_backprop": True}
+        return _Choices(10, data, (2, 1, 12), (32, 96, 192), (0, 1, 1), learner=learner)
     if not is_long:
         sizes = [(height * sixths // 6, width * sixths // 6) for sixths in (4, 5, 6)]
         data = {"area": (0.5, 1.0), "progressive": sizes, "flip": "alternate"}
@@ -75,7 +78,7 @@ def _choose(size: Any, is_long: bool) -> _Choices:
     return _Choices(10, data, (4, 4, 32), (64, 128, 256), (1, 2, 1), 512, {"weight_decay": 0.12})
 
 # %% ../../nbs/experiments/recipes.ipynb #1d065d6b
-_MANY_STEPS = 2000
+_MANY_STEPS, _MANY_THUMBNAILS = 1500, 30_000
 
 
 def _open_folder(folder: StrPath, given: dict[str, Any], is_long: bool) -> ImageData:
@@ -106,15 +109,17 @@ def _network(data: ImageData, chosen: _Choices, epochs: int) -> FastResNet:
     side, (kernel, stride, channels) = min(map(min, image_sizes(data.options))), chosen.stem
     kernel = min(kernel, side)
     features = min(512, 64 * math.ceil(len(data.classes) / 32))
+    maps = (side - kernel) // stride + 1
     return FastResNet(
         images,
         len(data.classes),
         stem=(kernel, stride, min(channels, images.shape[1] * kernel**2)),
         widths=(*chosen.widths[:-1], max(chosen.widths[-1], features)),
         depths=chosen.depths,
-        halvings=max(0, int(math.log2(((side - kernel) // stride + 1) / 2))),
+        halvings=max(0, int(math.log2(maps / 2))),
         momentum=0.1 if epochs * len(data.train) >= _MANY_STEPS else 0.3,
         neck=chosen.neck,
+        padded=stride > 1 or maps < 27 or maps % 4 < 3,  # or else two halvings end at the same size
     )
 
 # %% ../../nbs/experiments/recipes.ipynb #31116207
@@ -164,6 +169,11 @@ def fast_recipe(
         data = _suited(open_path(folder, **given), is_long)
     chosen = _choose(data.options.size, is_long)
     options, lr = _CHOSEN | chosen.learner | learner_options, 0.02
+    is_free = "batch_size" not in (folder.chosen if isinstance(folder, ImageData) else given)
+    is_plenty = len(data.train.indices) >= _MANY_THUMBNAILS * world().size
+    if chosen.learner.get("selective_backprop") and is_free and is_plenty:
+        # There are steps enough, and a sample of a larger batch still keeps the kernels busy.
+        data, lr = data._with_options(batch_size=256), 0.035  # noqa: SLF001
     epochs = epochs or chosen.epochs
     with preserve_rng():
         seed_everything(seed)

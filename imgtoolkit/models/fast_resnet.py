@@ -8,6 +8,7 @@ __all__ = ['Residual', 'SqueezeExcite', 'FastResNet']
 # %% ../../nbs/models/fast_resnet.ipynb #dd92755c
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,8 +18,11 @@ from .whitening import PatchWhitening, identity_init
 from .winograd import WinogradConv2d
 
 # %% ../../nbs/models/fast_resnet.ipynb #bea6b911
-def _conv(c_in: int, c_out: int, momentum: float, *, pooled: bool = False) -> nn.Sequential:
-    layers = OrderedDict[str, nn.Module](conv=WinogradConv2d(c_in, c_out, bias=False))
+def _conv(
+    c_in: int, c_out: int, momentum: float, *, pooled: bool = False, padded: bool = True
+) -> nn.Sequential:
+    kind = WinogradConv2d if padded else partial(nn.Conv2d, kernel_size=3)
+    layers = OrderedDict[str, nn.Module](conv=kind(c_in, c_out, bias=False))
     if pooled:
         layers["pool"] = nn.MaxPool2d(2)
     layers.update(bn=nn.BatchNorm2d(c_out, momentum=momentum), act=nn.Hardswish())
@@ -71,6 +75,7 @@ class FastResNet(nn.Sequential):
         halvings: The most times that the stages halve the size.
         momentum: How quickly the norms' statistics follow the batches.
         neck: The channels of a gated 1×1 convolution after the stages, or 0 for none.
+        padded: Whether the first stage opens with a padded convolution, as the others do.
     """
 
     def __init__(
@@ -84,6 +89,7 @@ class FastResNet(nn.Sequential):
         halvings: int,
         momentum: float = 0.3,
         neck: int = 0,
+        padded: bool = True,
     ) -> None:
         kernel, stride, channels = stem
         whitening = PatchWhitening(images, kernel, stride=stride, c_out=channels)
@@ -91,7 +97,8 @@ class FastResNet(nn.Sequential):
         for number, (width, depth) in enumerate(zip(widths, depths, strict=True), 1):
             blocks = parts[f"stage{number}"] = nn.Sequential()
             if width != channels:
-                blocks.append(_conv(channels, width, momentum, pooled=left > 0))
+                is_padded = padded or number > 1
+                blocks.append(_conv(channels, width, momentum, pooled=left > 0, padded=is_padded))
                 channels, left = width, left - 1
             blocks.extend(Residual(width, momentum) for _ in range(depth))
         if neck:
@@ -108,6 +115,7 @@ class FastResNet(nn.Sequential):
             "halvings": halvings,
             "momentum": momentum,
             "neck": neck,
+            "padded": padded,
         }
 
     def __getitem__(self, index: int | slice) -> Any:

@@ -39,6 +39,8 @@ class Options:
             weights, `predict` and `export` then use.
         solve_head: Whether each fit starts the head from zero, and ends by solving for it as
             `fit_head` does. That makes a pretrained network learn features for the task.
+        selective_backprop: Whether, on a CPU, only a sample of each batch goes backward through
+            the convolutions, chiefly the images that are not learnt yet.
         precision: "fp32", "bf16" or "fp16". "auto" is the fastest that the hardware has.
         compile: Whether to use `torch.compile`, which pays in long runs.
         watch: Whether to record each layer's activations, dead units, gradient and update at some
@@ -63,6 +65,7 @@ class Options:
     cutmix: float = 0.0
     ema: float | None = None
     solve_head: bool = False
+    selective_backprop: bool = False
     precision: str = field(default="auto", metadata=_FREE)  # what it settles on is compared
     compile: bool = field(default=False, metadata=_FREE)
     watch: bool = field(default=False, metadata=_FREE)
@@ -83,9 +86,8 @@ class Options:
         check_number("keep_fits", 1 if self.keep_fits is None else self.keep_fits, 1, whole=True)
         check_choice("precision", self.precision, ("auto", *DTYPES))
         check_choice("metric_mode", self.metric_mode, ("min", "max", None))
-        check_choice("watch", self.watch, (True, False))
-        check_choice("balance", self.balance, (True, False))
-        check_choice("solve_head", self.solve_head, (True, False))
+        for name in ("watch", "balance", "solve_head", "selective_backprop"):
+            check_choice(name, getattr(self, name), (True, False))
         if self.solve_head and self.ema:
             raise ValueError("solve_head is for the last weights, not an average. Leave ema out.")
         check_choice("multi_label", self.multi_label, (True, False, None))

@@ -342,7 +342,7 @@ class Setup:
 
     def training(self) -> AbstractContextManager[None]:
         """A block in which the model is ready for steps."""
-        data, may_change = self.data, self.hooks.change_the_loss
+        data, how = self.data, (self.hooks.change_the_loss, self.options.selective_backprop)
         return self.engine.training(
-            Workload(self.loss, data.train.peek, data.head_size, self.validates, may_change)
+            Workload(self.loss, data.train.peek, data.head_size, self.validates, *how)
         )

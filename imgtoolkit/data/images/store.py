@@ -131,6 +131,7 @@ class PixelCache:
 
 # %% ../../../nbs/data/images/store.ipynb #3ad08197
 _SMALL = 256 * 256  # pixels that are read sooner than another thread could be asked to
+_TINY = 48 * 48  # and that are decoded sooner
 
 
 class ImageStore:
@@ -222,6 +223,7 @@ class ImageStore:
         slots, exact = self._slots[indices], pixel_boxes(boxes, self._served[indices])
         is_small = self._served[indices].prod(axis=1).max(initial=0) <= _SMALL or self.shrink_to
         is_cached = self.cache and (slots >= 0).all() and self.cache.holds(slots)
-        quick = is_small and (is_cached or self._at_hand)
+        is_tiny = self.cache and self.shapes[indices].prod(axis=1).max(initial=0) <= _TINY
+        quick = is_tiny or (is_small and (is_cached or self._at_hand))
         work = (self._crop, indices.tolist(), slots.tolist(), boxes, exact.tolist())
         return list(map(*work) if quick or not pool else pool.map(*work))
