@@ -7,6 +7,7 @@ from PIL import Image
 from torch import nn
 
 import imgtoolkit as itk
+from imgtoolkit.experiments import recipes
 
 QUIET = {"progress": False}
 
@@ -102,3 +103,51 @@ def test_identity_init_passes_its_input_on():
     model = nn.Sequential(nn.Conv2d(4, 6, 3, padding=1, bias=False))
     images = torch.randn(2, 4, 5, 5)
     torch.testing.assert_close(itk.identity_init(model, scale=0.5)(images)[:, :4], images / 2)
+
+
+def selective(**options):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 3, groups=2)]
+    model = nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(16 * 9, 10))
+    data = itk.sample_data(size=12, batch_size=128, device="cpu")
+    defaults = {"selective_backprop": True, "optimizer": "adamw", "seed": 0}
+    return itk.Learner(model, data, **defaults | QUIET | options)
+
+
+def images_sent_back(learn):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        learn.fit(1, 1e-3, until=(0, 2))
+    backward = [x for x in profile.events() if x.name == "aten::convolution_backward"]
+    return backward[-1].input_shapes[0][0]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_selective_backprop_learns_as_much_from_a_part_of_each_batch(precision):
+    some, every = (selective(precision=precision, selective_backprop=x) for x in (True, False))
+    losses = [learn.fit(3, itk.one_cycle(0.02)).frame["valid_loss"] for learn in (some, every)]
+    assert losses[0].iloc[-1] == pytest.approx(losses[1].iloc[-1], rel=0.05)
+    assert images_sent_back(some) <= 96 and images_sent_back(every) == 128
+
+
+def test_a_selective_fit_resumes_from_its_record_and_watching_changes_nothing(tmp_path):
+    (whole := selective(watch=True)).fit(2, 0.02)
+    selective(run_dir=tmp_path).fit(2, 0.02, until=(1, 3))
+    (later := itk.Run.open(tmp_path).learner(selective().model)).resume()
+    torch.testing.assert_close(later.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_callbacks_loss_sends_every_image_back():
+    class Penalty(itk.Callback):
+        def after_loss(self, learn):
+            learn.step.loss = learn.step.loss + 1e-4 * learn.step.outputs.square().mean()
+
+    (learn := selective(callbacks=[Penalty()])).fit(1, 0.02)
+    assert images_sent_back(learn) == 128
+
+
+def test_many_thumbnails_get_larger_batches_unless_a_size_is_given(monkeypatch):
+    monkeypatch.setattr(recipes, "_MANY_THUMBNAILS", 3000)
+    root = itk.sample_data().root
+    assert itk.fast_recipe(root).learn.data.batch_size == 256
+    assert itk.fast_recipe(itk.sample_data(batch_size=50)).learn.data.batch_size == 50
+    assert itk.fast_recipe(root, data_options={"batch_size": 50}).learn.data.batch_size == 50
