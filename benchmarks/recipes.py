@@ -3,7 +3,8 @@
 The reference is XResNet-18 with Mish and self-attention, 128 px, batch 64, Ranger, 5 epochs.
 Each run is a new process with an empty cache, timed from its start to its exit. `fastai-1-epoch`
 is for a hurry: its epoch is counted five times and its start-up once, and it gives no accuracy.
-`released` is the fast recipe of the commit that `--release` names, run from that commit's code.
+`head` is `fine_tune` up to its head's result. With `--release`, each of our runs takes turns with
+the same from that commit's code.
 """
 
 import argparse
@@ -49,13 +50,20 @@ def our_reference(folder: str, seed: int, device: str) -> tuple[float, float]:
 
 
 def fast(
-    folder: str, seed: int, device: str, epochs: int | None = None, **options: object
+    folder: str, seed: int, device: str, cache: bool | str = "auto", **options: object
 ) -> tuple[float, float]:
     import imgtoolkit as itk
 
-    options["device"] = device
-    recipe = itk.fast_recipe(folder, seed=seed, epochs=epochs, data_options=options)
+    data_options = {"device": device, "cache": cache}
+    recipe = itk.fast_recipe(folder, seed=seed, data_options=data_options, **options)
     return float(recipe.fit().frame["accuracy"].iloc[-1]), 0
+
+
+def head(folder: str, seed: int, device: str) -> tuple[float, float]:
+    import imgtoolkit as itk
+
+    learn = itk.fine_tune(folder, seed=seed, unfreeze=False, device=device, progress=False)
+    return learn.run.scores["accuracy"], 0
 
 
 RUNS = {
@@ -63,7 +71,8 @@ RUNS = {
     "fastai-1-epoch": lambda *arguments: fastai_reference(*arguments, epochs=1),
     "reference": our_reference,
     "fast": fast,
-    "released": fast,
+    "fast-fp32": lambda *arguments: fast(*arguments, precision="fp32"),
+    "head": head,
     "fast-long": lambda *arguments: fast(*arguments, epochs=LONG_EPOCHS),
     "fast-uncached": lambda *arguments: fast(*arguments, cache=False),
 }
@@ -81,10 +90,11 @@ def timed(name: str, seed: int, args: argparse.Namespace) -> tuple[float, float]
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "accuracy")
         command = [sys.executable, __file__, args.folder, "--device", args.device]
-        command += ["--child", name, str(seed), str(result)]
+        run, _, commit = name.partition(" at ")
+        command += ["--child", run, str(seed), str(result)]
         env = os.environ | {"IMGTOOLKIT_CACHE": scratch}
-        if name == "released":
-            env["PYTHONPATH"] = unpack_release(args.release, Path(scratch, "release"))
+        if commit:
+            env["PYTHONPATH"] = unpack_release(commit, Path(scratch, "release"))
         start = time.perf_counter()
         subprocess.run(command, env=env, check=True)
         accuracy, left_out = json.loads(result.read_text())
@@ -95,12 +105,13 @@ def main(args: argparse.Namespace) -> None:
     from common import hardware
 
     kept = json.loads(args.keep.read_text()) if args.keep and args.keep.exists() else {}
-    for name in args.runs:
-        results = kept.setdefault(name, [])
-        while len(results) < (args.seeds if name.split("-")[0] == "fast" else 1):
-            results.append(timed(name, len(results), args))
-            if args.keep:
-                args.keep.write_text(json.dumps(kept))
+    released = [f"{name} at {args.release}" for name in args.runs if args.release]
+    for seed in range(args.seeds):
+        for name in args.runs + [name for name in released if "fastai" not in name]:
+            if len(results := kept.setdefault(name, [])) == seed:
+                results.append(timed(name, seed, args))
+                if args.keep:
+                    args.keep.write_text(json.dumps(kept))
     print(hardware(args.device))
     peer = kept.get("fastai") or kept.get("fastai-1-epoch")
     for name, results in kept.items():
@@ -109,10 +120,9 @@ def main(args: argparse.Namespace) -> None:
         line += f"  (runs: {', '.join(f'{a:.1%} in {s:.0f} s' for a, s in results)})"
         if peer and not name.startswith("fastai"):
             line += f"  {peer[0][1] / statistics.mean(seconds):.1f}× faster"
-        if "released" in kept and name != "released":
-            line += (
-                f"  {statistics.mean(seconds) / kept['released'][0][1]:.0%} of the release's time"
-            )
+        if before := kept.get(f"{name} at {args.release}"):
+            share = statistics.mean(seconds) / statistics.mean(taken for _, taken in before)
+            line += f"  {share:.0%} of the release's time"
         print(line)
 
 
@@ -120,8 +130,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="holds train/ and val/")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=["fastai", "reference", "fast"])
-    parser.add_argument("--seeds", type=int, default=3, help="of the fast recipe")
-    parser.add_argument("--release", default="7ac9342", help="the commit for `released`")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--release", help="a commit to compare with")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--keep", type=Path, help="a JSON file of finished runs, to go on from")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
