@@ -173,7 +173,8 @@ def fast_recipe(
     is_plenty = len(data.train.indices) >= _MANY_THUMBNAILS * world().size
     if chosen.learner.get("selective_backprop") and is_free and is_plenty:
         # There are steps enough, and a sample of a larger batch still keeps the kernels busy.
-        data, lr = data._with_options(batch_size=256), 0.035  # noqa: SLF001
+        data, lr = data._with_options(batch_size=256), 0.028  # noqa: SLF001
+        options = options | {"weight_decay": 0.12} | learner_options
     epochs = epochs or chosen.epochs
     with preserve_rng():
         seed_everything(seed)
