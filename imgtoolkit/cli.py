@@ -301,6 +301,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.jupyter_options = extra
     try:
         return args.run(args) or 0
+    except BrokenPipeError:  # as after `| head`; Python would report it again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except (OSError, ValueError, ImportError, FloatingPointError) as error:
         print(f"imgtoolkit: {error}", file=sys.stderr)
         return 1

@@ -226,7 +226,7 @@ def test_forms_of_arrays(images, labels):
 @pytest.mark.parametrize(
     ("images", "labels", "remedy"),
     [
-        (PIXELS / 255, LABELS, "(x * 255).round().astype('uint8')"),
+        (PIXELS / 255, LABELS, "np.asarray(x * 255).round().astype('uint8')"),
         (PIXELS[..., 0].astype("float32"), LABELS, "(x).round()"),
         (PIXELS / 64 - 2, LABELS, "as they were before"),
         (PIXELS.reshape(30, -1), LABELS, "N×H×W×3"),
@@ -275,3 +275,15 @@ def test_a_subset_keeps_its_class_names_and_names_a_broken_item(tmp_path):
     data = quietly(from_dataset, shuffled)
     assert data.frame["label"][0] == "b"
     assert np.array_equal(itk.read_image(data.frame["path"][0]), Image.open(io.BytesIO(jpeg(19))))
+
+
+def test_a_model_scores_numbered_shards_and_names_the_way_for_pairs(tmp_path):
+    pattern = written(tmp_path, lambda i: {"cls": i % 3})
+    data = quietly(shards, pattern, classes=["ship", "frog", "deer"], size=8)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 3))
+    (learn := itk.Learner(model, data, progress=False)).fit(1)
+    assert learn.predict(pattern).frame["label"].tolist() == ["ship", "frog", "deer"] * 10
+    assert len(learn.predict(torch.from_numpy(PIXELS).permute(0, 3, 1, 2))) == 30
+    for source in [(PIXELS, LABELS), TensorDataset(torch.from_numpy(PIXELS))]:
+        with pytest.raises(TypeError, match="from_arrays"):
+            learn.evaluate(source)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -117,7 +118,7 @@ def test_the_latex_table():
     rows = [(name, *pair) for name, values in scores.items() for pair in enumerate(values)]
     frame = pd.DataFrame(rows, columns=["variant", "seed", "accuracy"])
     frame = frame.assign(epoch=1, seconds=frame["accuracy"] * np.nan, parameters=10, flops=2000)
-    assert itk.Comparison(frame, frame, "accuracy", {}).to_latex().splitlines()[2:6] == [
+    assert itk.Comparison(frame, frame, "accuracy", {}).to_latex(costs=True).splitlines()[2:6] == [
         r"Variant & Accuracy (\%) & Difference & Time & Parameters & FLOPs \\",
         r"\midrule",
         r"{[}a]\_1 \& 50\% & $84.6 \pm 0.4$ & -- & -- & 10 & 2 k \\",
@@ -137,3 +138,12 @@ def test_figures_for_print_have_no_type_3_fonts(tmp_path):
     assert b"/Type3" not in change.save(file).read_bytes() and "Mish → ReLU" in change.svg()
     with pytest.raises(ValueError, match="paper"):
         study.plot(style="print")
+
+
+def test_seeds_that_tie_on_one_image_settle_nothing():
+    scores = {"variant": [*"aabb"], "seed": [0, 1] * 2, "accuracy": np.array([20, 24, 19, 23]) / 36}
+    frame = pd.DataFrame(scores).assign(epoch=1, seconds=1, parameters=1, flops=1)
+    run = SimpleNamespace(scores=SimpleNamespace(counts={"accuracy": 36}))
+    result = itk.Comparison(frame, frame, "accuracy", {}, runs={("a", 0): run})
+    assert result.summary["verdict"].tolist() == ["baseline", "within noise"]
+    assert result.plot().axes[1].get_xlim()[1] <= 1.02

@@ -679,7 +679,9 @@ class ImageData:
             >>> len(data.loader_for(data.root / "valid" / "bag").paths)
             80
         """
-        listing = respelled(list_source(source, self.classes, self.options.colors), self.classes)
+        is_numbered = bool(self.settings.classes)
+        listing = list_source(source, self.classes, self.options.colors, is_numbered=is_numbered)
+        listing = respelled(listing, self.classes)
         if is_labelled := any(listing.labels):
             listing = as_corrected(listing, self.classes, self.corrections)
         part = self._checked(listing, "skip", may_hold_masks=listing.by_folders)

@@ -38,7 +38,7 @@ from .peaks import best_of, beyond_the_edge, grid_around, search
 from .run import Run
 from ..optim.plans import ScheduleChoice, is_scheduler_factory
 from ..optim.schedule_code import with_peak
-from ..optim.schedules import Schedule, as_schedule, flat_then_cosine
+from ..optim.schedules import Schedule, as_schedule, cosine, flat_then_cosine, one_cycle
 from ..train.callbacks.base import Callback, LearnerView
 from ..train.fit import DivergenceError
 from ..train.learner import Learner
@@ -370,6 +370,10 @@ def compare(
         raise TypeError("compare needs a schedule, or lr='find'.")
     schedule = flat_then_cosine(1.0) if schedule is None else schedule
     schedules = schedule if isinstance(schedule, Mapping) else dict.fromkeys(variants, schedule)
+    if lr is None and any(
+        shape in (one_cycle, flat_then_cosine, cosine) for shape in schedules.values()
+    ):
+        raise TypeError("The schedule has no peak. Pass lr='find', or one as in one_cycle(1e-3).")
     if not variants or set(schedules) != set(variants):
         raise ValueError(
             f"Give one or more variants, and one schedule for all or for each of {list(variants)}."

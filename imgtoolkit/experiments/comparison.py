@@ -25,10 +25,11 @@ from ..viz.studies import booktabs, latex_text, plot_variants
 from ..viz.text import as_text_block, table_html, text_html
 
 # %% ../../nbs/experiments/comparison.ipynb #4c401cae
-def _mean_and_margin(values: Any) -> tuple[float, float]:
-    n = len(values)
-    margin = stdtrit(n - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(n) if n > 1 else math.nan
-    return float(np.mean(values)), float(margin)
+def _mean_and_margin(values: Any, least_spread: float = 0) -> tuple[float, float]:
+    spread = (
+        np.maximum(np.std(values, ddof=1), least_spread) if (n := len(values)) > 1 else math.nan
+    )
+    return float(np.mean(values)), float(stdtrit(max(1, n - 1), 0.975) * spread / math.sqrt(n))
 
 
 def _verdict(difference: float, margin: float, sign: int) -> str:
@@ -44,11 +45,12 @@ def _verdict(difference: float, margin: float, sign: int) -> str:
 MOST_SEEDS = 100
 
 
-def seeds_to_settle(differences: Any) -> float:
+def seeds_to_settle(differences: Any, least_spread: float = 0) -> float:
     """The seeds in all that a paired t-test needs for 80% power; infinite past `MOST_SEEDS`."""
     counts = np.arange(len(differences) + 1, MOST_SEEDS + 1)
     reach = (stdtrit(counts - 1, 0.975) + stdtrit(counts - 1, 0.8)) / np.sqrt(counts)
-    enough = counts[reach * np.std(differences, ddof=1) < abs(np.mean(differences))]
+    spread = np.maximum(np.std(differences, ddof=1), least_spread)
+    enough = counts[reach * spread < abs(np.mean(differences))]
     return float(enough[0]) if len(enough) else math.inf
 
 # %% ../../nbs/experiments/comparison.ipynb #3c0922ba
@@ -121,10 +123,12 @@ class Comparison:
         runs = dict(iter(frame.groupby("variant", sort=False)))
         first = next(iter(runs.values()))[self.metric].to_numpy()
         rows: list[dict[str, Any]] = []
+        # Scores move by whole images, so a few seeds can tie by chance. Rounding alone spreads so.
+        least = 1 / (self._samples * math.sqrt(6)) if self._samples else 0
         for name, repeats in runs.items():
             values = repeats[self.metric].to_numpy()
             mean, margin = _mean_and_margin(values)
-            paired = _mean_and_margin(values - first) if rows else (math.nan, math.nan)
+            paired = _mean_and_margin(values - first, least) if rows else (math.nan, math.nan)
             verdict = _verdict(*paired, direction(self.metric, self.mode)) if rows else "baseline"
             is_open = verdict == "within noise"
             rows.append(
@@ -132,15 +136,19 @@ class Comparison:
                 | {"difference": paired[0], "difference_margin": paired[1], "verdict": verdict}
                 | {"seconds": repeats["seconds"].mean()}
                 | {cost: repeats[cost].iloc[0] for cost in ("parameters", "flops")}
-                | {"seeds_needed": seeds_to_settle(values - first) if is_open else math.nan}
+                | {"seeds_needed": seeds_to_settle(values - first, least) if is_open else math.nan}
                 | ({} if self.rates is None else {"lr": repeats["lr"].iloc[0]})
             )
         return pd.DataFrame(rows)
 
+    @cached_property
+    def _samples(self) -> int | None:
+        counts = {run.scores.counts.get(self.metric) for run in self.runs.values()} - {None}
+        return counts.pop() if len(counts) == 1 else None
+
     def _basis(self) -> str:
         """What the scores and their margins were taken over."""
-        counts = {run.scores.counts.get(self.metric) for run in self.runs.values()} - {None}
-        samples = f" on {counts.pop():,} validation samples" if len(counts) == 1 else ""
+        samples = f" on {self._samples:,} validation samples" if self._samples else ""
         return f"{samples} over {self.frame['seed'].nunique()} seeds; margins are 95% intervals."
 
     @property
@@ -206,12 +214,18 @@ class Comparison:
         Args:
             style: "paper" gives a figure 5.5 inches wide, which reads in grey too.
         """
-        figure = plot_variants(self.curves, self.frame, self.summary, self.metric, self.rates)
+        tables = self.curves, self.frame, self.summary
+        figure = plot_variants(*tables, self.metric, self.rates, is_share=self._is_share)
         return styled(figure, style)
 
-    def to_latex(self) -> str:
-        """The summary as a `tabular` for the booktabs package. Margins are 95% intervals."""
-        table, share = self._readable().drop(columns=["verdict"]), self._is_share
+    def to_latex(self, *, costs: bool = False) -> str:
+        """The summary as a `tabular` for the booktabs package. Margins are 95% intervals.
+
+        Args:
+            costs: Whether to add time, parameters and FLOPs, which may take a wide page.
+        """
+        left_out = ["verdict"] + ["time", "parameters", "FLOPs"] * (not costs)
+        table, share = self._readable().drop(columns=left_out), self._is_share
 
         def number(text: str) -> str:
             plain = text.replace("%", "").removesuffix(" points").replace("±", r"\pm")

@@ -70,13 +70,17 @@ def validation_of(learn: Assessed) -> Predictions:
 
 # %% ../../nbs/train/assessment.ipynb #0311ab9c
 _NEIGHBOUR, _NEARER, _FARTHEST = 10, 0.6, 0.25  # the last is one less a cosine
+_FEWEST_DIRECTIONS = 20  # that it takes to explain 95% of the variance
 
 
 def has_near_twin(features: Tensor, training: Tensor) -> Tensor:
     """For each row of `features`, whether one of `training` is far nearer than the tenth."""
-    if len(training) < _NEIGHBOUR:
-        return torch.zeros(len(features), dtype=torch.bool)
     centre = training.mean(dim=0)
+    explained = (
+        torch.linalg.svdvals(training[:: len(training) // 300 + 1] - centre).square().cumsum(0)
+    )
+    if (explained < 0.95 * explained[-1]).sum() < _FEWEST_DIRECTIONS:
+        return torch.zeros(len(features), dtype=torch.bool)
     ours, theirs = (F.normalize(x - centre) for x in (features, training))
     gaps = torch.cat([1 - (rows @ theirs.T).topk(_NEIGHBOUR).values for rows in ours.split(256)])
     return gaps[:, 0] < (_NEARER * gaps[:, -1]).clamp(max=_FARTHEST)

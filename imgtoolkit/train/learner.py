@@ -21,6 +21,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import Dataset
 
 from ..analysis.checks.findings import Diagnosis
 from ..analysis.layer_health import HEALTH_LABELS, health_values
@@ -76,6 +77,11 @@ from .timeline import Timeline
 
 # %% ../../nbs/train/learner.ipynb #16573c67
 _IMAGE = (str, os.PathLike, bytes, np.ndarray, Image.Image)  # or several, but no loader
+
+
+def _is_labelled_array(source: Any) -> bool:
+    is_pair = isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], np.ndarray)
+    return is_pair and np.ndim(source[1]) == 1
 
 
 def _option(name: str) -> property:
@@ -638,10 +644,21 @@ class Learner:
         moves.reopen(self._timeline)
 
     def _loader(self, source: Any) -> Any:
-        is_files = isinstance(source, _IMAGE) or (
-            isinstance(source, list | tuple | pd.Series)
-            and all(isinstance(item, _IMAGE) for item in source)
-            and len(source) > 0
+        is_dataset = isinstance(source, Dataset) and not hasattr(source, "__iter__")
+        if is_dataset or _is_labelled_array(source):
+            raise TypeError(
+                "Give labelled arrays to ImageData.from_arrays, or a Dataset to from_dataset, as "
+                "test=. Then pass data.test here."
+            )
+        is_pixels = isinstance(source, Tensor) and source.dtype == torch.uint8
+        is_files = (
+            is_pixels
+            or isinstance(source, _IMAGE)
+            or (
+                isinstance(source, list | tuple | pd.Series)
+                and all(isinstance(item, _IMAGE) for item in source)
+                and len(source) > 0
+            )
         )
         if source is None:
             self._timeline.known.warn_of_leak(self._timeline.store)
@@ -670,7 +687,7 @@ class Learner:
         """
         with self.evaluating(), self._setup.own_rng():
             self._setup.warn_of_guess()
-            is_several = isinstance(loaders, list | tuple)
+            is_several = isinstance(loaders, list | tuple) and not _is_labelled_array(loaders)
             chosen = [*map(self._loader, loaders)] if is_several else self._loader(loaders)
             return self._setup.evaluate(chosen, self._familiarity())
 

@@ -161,7 +161,9 @@ def _model(engine: Engine, found: Predictions, size: int, origin: Any) -> dict[s
         "Input": " × ".join(map(str, image.shape[1:])),
         "Size": f"{size / 1e6:.3g} MB",
         "Time for one image": f"{speed} ({where}{threads}, {engine.precision})",
-        "Foreign images": "get the best class" if found.known is None else 'are mostly "unknown"',
+        "Foreign images": "get the best class"
+        if found.known is None
+        else 'may be called "unknown"',
         "Pretrained weights": origin["name"] if origin else "none on record",
     }
     if origin:
@@ -207,7 +209,7 @@ def _opening(data: ImageData) -> str:
 
 def _code(learn: Assessed) -> str:
     if not (fits := learn.run.fits):
-        return "# The weights were loaded, and not trained here."
+        return "# The weights were not trained here."
     start, origin = fits[0].start, weights_origin(learn.model)
     first, classes = start.initial or start.parts, len(learn.data.classes)
     model = f"model = ...  # Not captured: the {start.settings['model']}, as it was built."
@@ -241,7 +243,8 @@ def _scores(learn: Assessed, source: Any) -> tuple[Predictions, list[str]]:
         said[0] += " This is the number to quote." * (source is None)
     if len(data.valid.indices) or not scored:
         scored.append(found := learn.predict())
-        said.append(f"Validation: {found.accuracy_text()}. {data.split_text} They guided training.")
+        said.append(f"Validation: {found.accuracy_text()}. {data.split_text}")
+        said[-1] += " They guided training." * bool(learn.run.fits)
         with suppress(ValueError):  # the model does not end in a linear head
             said += twins_remark(learn, found) if len(data.train.indices) <= _ALL else []
     below = "The results below are on the first of these sets." * (len(scored) > 1)
@@ -262,7 +265,8 @@ def learner_report(learn: Assessed, source: Any) -> str:
     sides = (
         f"{len(data.train.indices):,} for training and {len(data.valid.indices):,} for validation"
     )
-    about = f"{len(data.classes):,} classes. Of the images in {_source(data).name}, {sides}."
+    name = "memory" if _source(data).name.startswith("memory-") else _source(data).name
+    about = f"{len(data.classes):,} classes. Of the images in {name}, {sides}."
     about += f" The test set has {len(data.test.indices):,} more." if data.test else ""
     about += f" Files that were left out: {len(data.skipped):,}." * bool(len(data.skipped))
     sections = {
@@ -275,7 +279,7 @@ def learner_report(learn: Assessed, source: Any) -> str:
         model = _model(engine, found, size, weights_origin(learn.model))
     versions = learn.run.fit.machine if learn.run.fit else libraries()
     sections |= _results(found, data.root) | model | _repeating(_code(learn), versions)
-    return _page(f"Image classifier: {_source(data).name}", sections)
+    return _page("Image classifier" + f": {name}" * (name != "memory"), sections)
 
 # %% ../../nbs/train/report.ipynb #7c715dfc
 def classifier_report(classifier: Classifier, found: Predictions, file: Path, folder: Path) -> str:

@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import blended_transform_factory
 
 from .plots import colour, new_figure, plain_text, style
 from .text import distinct_labels
@@ -29,6 +30,9 @@ def _over(axes: Axes, rows: pd.DataFrame, x: str, metric: str, names: Sequence[A
         means = runs.mean().where(runs.count() == runs.size())
         axes.plot(means.index, means, "o-", color=colour(i), markersize=3)
         axes.fill_between(means.index, runs.min(), runs.max(), color=colour(i), alpha=0.15, lw=0)
+        if len(gaps := means.index[means.isna()]) and x == "lr":  # crosses along the bottom
+            where = blended_transform_factory(axes.transData, axes.transAxes)
+            axes.scatter(gaps, [0.04] * len(gaps), marker="x", color=colour(i), transform=where)
     style(axes, x, metric)
 
 
@@ -72,8 +76,12 @@ def _by_cost(axes: Axes, summary: pd.DataFrame, x: str, metric: str, names: Sequ
         )
     axes.set_xscale("log")
     axes.minorticks_off()
-    ticks = sorted({*summary[x]} if x == "epoch" else {*np.nanquantile(summary[x], [0, 0.5, 1])})
-    axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
+    ticks = sorted(
+        {*summary[x]}
+        if x == "epoch"
+        else {float(f"{end:.2g}") for end in (summary[x].min(), summary[x].max())}
+    )
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     style(axes, "epochs" if x == "epoch" else "seconds of training", f"final {metric}")
 
 
@@ -83,6 +91,8 @@ def plot_variants(
     summary: pd.DataFrame,
     metric: str,
     rates: pd.DataFrame | None = None,
+    *,
+    is_share: bool = False,
 ) -> Figure:
     """`metric` for each `variant`: by epoch and at the end, or by length; and by `rates` tried."""
     names = list(dict.fromkeys(summary["variant"]))
@@ -94,12 +104,19 @@ def plot_variants(
         _by_cost(second, summary, "seconds", metric, names)
     else:
         _over(first, curves, "epoch", metric, names)
-        first.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        first.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         (_by_number if are_numbers else _by_name)(second, runs, summary, metric)
     if rates is not None:
         _over(rest[0], rates, "lr", metric, names)
         rest[0].set(xscale="log", xlabel="peak learning rate")
         rest[0].minorticks_off()
+    for axes in figure.axes if is_share else ():
+        is_across = axes is second and not (has_lengths or are_numbers)
+        low, high = axes.get_xlim() if is_across else axes.get_ylim()
+        (axes.set_xlim if is_across else axes.set_ylim)(max(low, -0.02), min(high, 1.02))
+        (axes.xaxis if is_across else axes.yaxis).set_major_formatter(
+            lambda x, _: f"{100 * x:.4g}%"
+        )
     if has_lengths or are_numbers or rates is not None:
         keys = [
             Line2D([], [], color=colour(i), marker="o", markersize=4) for i in range(len(names))

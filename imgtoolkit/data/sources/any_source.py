@@ -8,7 +8,7 @@ __all__ = ['OneImage', 'Images', 'constructor_for', 'as_keys', 'list_source']
 # %% ../../../nbs/data/sources/any_source.ipynb #b188c1b6
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,7 +23,7 @@ from ..images.colors import Colors
 from ..images.keys import Key
 from ..images.reading import BadImageError
 from ..loading.options import PipelineOptions
-from ..remarks import warn
+from ..remarks import some, warn
 from .archives import ARCHIVES, list_archives
 from .folders import list_class_source
 from .listing import Listing
@@ -109,11 +109,23 @@ def as_keys(images: Images, colors: Colors, on_bad_file: str = "raise") -> list[
     return keys
 
 # %% ../../../nbs/data/sources/any_source.ipynb #3301d0ae
-def list_source(source: Images, classes: Collection[str], colors: Colors) -> Listing:
-    """The images of `source`, with their labels if it has any."""
+def _name_numbers(listing: Listing, classes: Sequence[str], is_numbered: bool) -> None:
+    names = {str(number): name for number, name in enumerate(classes)}
+    found = {label for labels in set(listing.labels) for label in labels}
+    if found and found <= names.keys() - {*classes} and not listing.classes:
+        listing.labels = [tuple(names[label] for label in labels) for labels in listing.labels]
+        if not is_numbered:
+            warn(f"The labels are numbers, and are read as counting {some(classes)} from 0.")
+
+
+def list_source(
+    source: Images, classes: Sequence[str], colors: Colors, *, is_numbered: bool = False
+) -> Listing:
+    """The images of `source`, with any labels. With `is_numbered`, the user ordered `classes`."""
     if isinstance(source, str | os.PathLike) and not isinstance(source, Key):
         if listing := _list_packed(source):
             listing.splits = [None] * len(listing.paths)
+            _name_numbers(listing, classes, is_numbered)
             if any(listing.labels) and not listing.multi_label:
                 pairs = zip(listing.paths, listing.labels, strict=True)
                 listing.skipped += [(key, "it has no label") for key, labels in pairs if not labels]

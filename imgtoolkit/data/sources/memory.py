@@ -84,7 +84,7 @@ def not_pixels(array: Array, name: str) -> ValueError:
     if array.size and array.dtype.kind in "fiub" and array.dtype != np.uint8:
         low, high = float(array.min()), float(array.max())
         scale = " * 255" * (high <= 1)
-        step = f"Convert it with (x{scale}).round().astype('uint8')."
+        step = f"Convert it with np.asarray(x{scale}).round().astype('uint8')."
         said += f" Its values run from {low:.3g} to {high:.3g}. "
         said += step if low >= 0 and high <= 255 else "Pass the images as they were before that."
     return ValueError(said)
