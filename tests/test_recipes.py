@@ -7,6 +7,7 @@ from PIL import Image
 from torch import nn
 
 import imgtoolkit as itk
+from imgtoolkit.engine.selective import Sample, sample_weights
 from imgtoolkit.experiments import recipes
 
 QUIET = {"progress": False}
@@ -151,3 +152,24 @@ def test_many_thumbnails_get_larger_batches_unless_a_size_is_given(monkeypatch):
     assert itk.fast_recipe(root).learn.data.batch_size == 256
     assert itk.fast_recipe(itk.sample_data(batch_size=50)).learn.data.batch_size == 50
     assert itk.fast_recipe(root, data_options={"batch_size": 50}).learn.data.batch_size == 50
+
+
+@pytest.mark.parametrize("spread", [1, 100])
+def test_a_samples_gradient_is_that_of_the_weighted_loss_where_maps_are_used_twice(spread):
+    torch.manual_seed(0)
+    conv, pool = nn.Conv2d(3, 4, 3, bias=False), nn.MaxPool2d(3, 2, 1)
+    images, pull = torch.randn(32, 3, 9, 9, requires_grad=True), np.geomspace(1, spread, 32)
+
+    def scores():
+        maps = conv(images)
+        return pool(maps).square().mean((2, 3)) + pool(maps).mean((2, 3)) + maps.sum((2, 3))
+
+    with Sample(32) as sample:
+        found = scores()
+    sample.follow(found)
+    ours, theirs = (
+        torch.autograd.grad(x.sum(1) @ torch.from_numpy(weights).float(), [conv.weight, images])
+        for x, weights in [(found, pull), (scores(), pull * sample_weights(pull))]
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-2)
+    assert (sample.rows is None) == (spread == 1)

@@ -7,7 +7,8 @@ __all__ = ['sample_weights', 'Sample']
 
 # %% ../../nbs/engine/selective.ipynb #283f16d8
 from collections.abc import Callable
-from typing import Any
+from functools import reduce
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -46,13 +47,16 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sample: "Sample", x: Tensor, weight: Tensor, *layout: Any) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.sample, ctx.layout = sample, layout
+        ctx.sample, ctx.layout, ctx.from_pools = sample, layout, []
         return torch.conv2d(x, weight, None, *layout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), rows, (*steps, groups) = ctx.saved_tensors, ctx.sample.rows, ctx.layout
-        given = (grad, x) if rows is None else (_taken(grad, rows), _taken(x, rows))
+        grads, ctx.from_pools = ctx.from_pools, []
+        if not grads or any(grad.stride()) or grad[0, 0, 0, 0]:  # more than their stand-in
+            grads.append(grad if rows is None else _taken(grad, rows))
+        given = reduce(torch.add, grads), x if rows is None else _taken(x, rows)
         wanted = [*ctx.needs_input_grad[1:3], False]
         for_x, for_weight, _ = torch.ops.aten.convolution_backward(
             *given, weight, None, *steps, False, [0, 0], groups, wanted
@@ -62,7 +66,29 @@ class _Convolution(torch.autograd.Function):
             for_x = for_all.index_copy_(0, rows, for_x.movedim(1, -1)).movedim(-1, 1)
         return None, for_x, for_weight, None, None, None, None
 
+# %% ../../nbs/engine/selective.ipynb #9ce34ad0
+class _MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *window: Any) -> Tensor:
+        pooled, places = torch.ops.aten.max_pool2d_with_indices(x, *window)
+        ctx.save_for_backward(x, places)
+        ctx.convolution, ctx.window = x.grad_fn, window
+        return cast(Tensor, pooled)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, places = ctx.saved_tensors
+        if (rows := ctx.convolution.sample.rows) is not None:
+            grad, places = _taken(grad, rows), _taken(places, rows)
+        like = x[: len(grad)]  # of which only the shape is read
+        spread = torch.ops.aten.max_pool2d_with_indices_backward(grad, like, *ctx.window, places)
+        ctx.convolution.from_pools.append(spread)
+        return x.new_zeros(()).expand_as(x), *[None] * len(ctx.window)
+
 # %% ../../nbs/engine/selective.ipynb #b2e787e1
+_WINDOW = ("stride", "padding", "dilation", "ceil_mode")
+
+
 class Sample(TorchFunctionMode):
     """A block for a forward pass of `count` images, whose scores then go to `follow`."""
 
@@ -76,6 +102,10 @@ class Sample(TorchFunctionMode):
     ) -> Any:
         if func is F.adaptive_avg_pool2d and self._suits(args) and args[0].requires_grad:
             args[0].register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+        if getattr(func, "__name__", "") == "max_pool2d" and hasattr(args[0].grad_fn, "from_pools"):
+            window = [(kwargs or {}).get(name) for name in _WINDOW]
+            if len(args) == 2 and None not in window:  # as nn.MaxPool2d calls it
+                return _MaxPool.apply(*args, *window)
         is_of_a_layer = func is torch.conv2d and len(args) == 7 and self._suits(args)
         if not (is_of_a_layer and all(isinstance(pair, tuple) for pair in args[3:6])):
             return func(*args, **kwargs or {})
