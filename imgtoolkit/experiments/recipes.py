@@ -146,7 +146,8 @@ def fast_recipe(
         folder: The path of class folders, a table of labels, shards or Parquet; or an `ImageData`.
             Of that, the options that you left at their defaults become the recipe's.
         seed: Decides the weights and the batches.
-        epochs: 10 unless given. From 20 on, the network is larger, and photos grow to 160 px and
+        epochs: By default 10, or 11 for 30,000 thumbnails or more.
+            From 20 on, the network is larger, and photos grow to 160 px and
             get stronger augmentation and a `weight_decay` of 0.12.
         data_options: For a path: options of its `ImageData`, in place of the recipe's.
         validate_every: Validate after every n-th epoch. By default only after the last.
@@ -174,7 +175,7 @@ def fast_recipe(
     if chosen.learner.get("selective_backprop") and is_free and is_plenty:
         # There are steps enough, and a sample of a larger batch still keeps the kernels busy.
         data, lr = data._with_options(batch_size=256), 0.028  # noqa: SLF001
-        options = options | {"weight_decay": 0.12} | learner_options
+        options, epochs = options | {"weight_decay": 0.12} | learner_options, epochs or 11
     epochs = epochs or chosen.epochs
     with preserve_rng():
         seed_everything(seed)
