@@ -35,8 +35,8 @@ def sample_weights(sizes: NDArray[np.float64]) -> NDArray[np.float64]:
     if count >= len(sizes):
         return np.ones(len(sizes))
     chances = np.minimum(1, sizes * ((count - above) / sums).max())  # which add up to `count`
-    is_taken: NDArray[np.bool_] = np.diff(np.floor(chances.cumsum() + 0.5), prepend=0) > 0
-    return is_taken / chances
+    is_taken = np.diff(np.floor(chances.cumsum() + 0.5), prepend=0) > 0
+    return np.asarray(is_taken / chances)
 
 # %% ../../nbs/engine/selective.ipynb #a3716fcd
 def _taken(x: Tensor, rows: Tensor) -> Tensor:

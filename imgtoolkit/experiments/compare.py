@@ -370,9 +370,8 @@ def compare(
         raise TypeError("compare needs a schedule, or lr='find'.")
     schedule = flat_then_cosine(1.0) if schedule is None else schedule
     schedules = schedule if isinstance(schedule, Mapping) else dict.fromkeys(variants, schedule)
-    if lr is None and any(
-        shape in (one_cycle, flat_then_cosine, cosine) for shape in schedules.values()
-    ):
+    families: list[object] = [one_cycle, flat_then_cosine, cosine]
+    if lr is None and any(shape in families for shape in schedules.values()):
         raise TypeError("The schedule has no peak. Pass lr='find', or one as in one_cycle(1e-3).")
     if not variants or set(schedules) != set(variants):
         raise ValueError(

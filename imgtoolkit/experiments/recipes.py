@@ -146,9 +146,8 @@ def fast_recipe(
         folder: The path of class folders, a table of labels, shards or Parquet; or an `ImageData`.
             Of that, the options that you left at their defaults become the recipe's.
         seed: Decides the weights and the batches.
-        epochs: By default 10, or 11 for 30,000 thumbnails or more.
-            From 20 on, the network is larger, and photos grow to 160 px and
-            get stronger augmentation and a `weight_decay` of 0.12.
+        epochs: By default 10, or 11 for 30,000 thumbnails or more. From 20 on, the network is
+            larger, and photos grow to 160 px and get stronger augmentation and more weight decay.
         data_options: For a path: options of its `ImageData`, in place of the recipe's.
         validate_every: Validate after every n-th epoch. By default only after the last.
 

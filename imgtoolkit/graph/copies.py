@@ -90,7 +90,8 @@ def stand_in(model: ModuleT, *, meta: bool = False, memo: dict[int, Any] | None 
         if isinstance(value, nn.Module):
             return stand_in(value, meta=meta, memo=memo)
         if is_lazy(value):
-            fresh = type(value)(value.requires_grad, value.data.device, value.data.dtype)
+            kind: Any = type(value)
+            fresh = kind(value.requires_grad, value.data.device, value.data.dtype)
             return memo.setdefault(id(value), fresh)
         if isinstance(value, Tensor):
             data = torch.empty_like(value, device="meta") if meta else value.detach().clone()

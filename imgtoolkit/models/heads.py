@@ -129,7 +129,7 @@ class Features(nn.Module):
 
 def layer_name(model: nn.Module, layer: str | nn.Module) -> str:
     """The name in `model` of a layer, given as that, as its path in a diagram, or itself."""
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
     for name, module in modules.items():
         if module is layer or str(layer) in (name, name.replace(".", "/")):
             return name
