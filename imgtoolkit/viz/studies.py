@@ -110,6 +110,9 @@ def plot_variants(
         _over(rest[0], rates, "lr", metric, names)
         rest[0].set(xscale="log", xlabel="peak learning rate")
         rest[0].minorticks_off()
+        tried = sorted({*rates["lr"]})
+        ticks = tried[:: 1 + (len(tried) - 1) // 4]
+        rest[0].set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     for axes in figure.axes if is_share else ():
         is_across = axes is second and not (has_lengths or are_numbers)
         low, high = axes.get_xlim() if is_across else axes.get_ylim()
