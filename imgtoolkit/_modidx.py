@@ -3937,6 +3937,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                     'imgtoolkit/models/hugging_face.py'),
                                                 'imgtoolkit.models.hugging_face.TransformersClassifier.forward': ( 'models/hugging_face.html#transformersclassifier.forward',
                                                                                                                    'imgtoolkit/models/hugging_face.py'),
+                                                'imgtoolkit.models.hugging_face.TransformersClassifier.main_features': ( 'models/hugging_face.html#transformersclassifier.main_features',
+                                                                                                                         'imgtoolkit/models/hugging_face.py'),
                                                 'imgtoolkit.models.hugging_face.TransformersClassifier.read_layout': ( 'models/hugging_face.html#transformersclassifier.read_layout',
                                                                                                                        'imgtoolkit/models/hugging_face.py'),
                                                 'imgtoolkit.models.hugging_face._attention': ( 'models/hugging_face.html#_attention',

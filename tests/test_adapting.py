@@ -15,6 +15,7 @@ from test_fine_tune import QUIET, garments
 from torch import nn
 
 import imgtoolkit as itk
+from imgtoolkit.analysis.probe import fit_probe
 from imgtoolkit.experiments import adapting
 from imgtoolkit.experiments.auditing import train_again
 
@@ -243,3 +244,15 @@ def test_every_view_of_an_accuracy_has_its_count_and_interval(folder, tmp_path, 
     for view in views:
         assert f"{found.accuracy:.1%} of {len(found)} (" in view and ends in view
     assert learn.evaluate().counts == {"accuracy": len(found)}, "an F1 score is no share of images"
+
+
+def test_a_wide_head_is_not_bent_by_wrong_labels():
+    generator, truth = torch.manual_seed(0), torch.arange(900) % 3
+    x = torch.randn(900, 40, generator=generator) + 3 * nn.functional.one_hot(truth, 40)
+    x = torch.cat([x, 0.3 * torch.randn(900, 800, generator=generator)], dim=1)
+    labels = torch.where(torch.arange(300) % 8 == 0, (truth[:300] + 1) % 3, truth[:300])
+    plain, doubting = (
+        (nn.functional.linear(x[300:], head.weight, head.bias).argmax(1) == truth[300:]).sum()
+        for head in (fit_probe(x[:300], labels, 3, doubts_labels=flag) for flag in (False, True))
+    )
+    assert doubting > max(plain, 0.93 * 600)

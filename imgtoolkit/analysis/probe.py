@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .label_noise import chance_of_a_wrong_label
 from ..engine.calibration import fit_temperature
 from ..engine.losses import balancing_weights
 
@@ -29,6 +30,7 @@ class _Problem:
     targets: Tensor  # class numbers, or N×C zeros and ones
     offsets: Tensor  # N×C, added to the logits
     weights: Tensor  # of each class, or of each label's positives
+    believed: Tensor | bool = True  # the samples that logistic regression learns from
 
     def losses(self, logits: Tensor) -> Tensor:
         """K×N, from K×N×C."""
@@ -62,7 +64,7 @@ class _Problem:
         def objective() -> Tensor:
             solver.zero_grad()
             penalty = solution[..., :-1].square().sum() + 1e-3 * solution[..., -1].square().sum()
-            total = (self.losses(self.logits(solution)) * used).sum()
+            total = (self.losses(self.logits(solution)) * used * self.believed).sum()
             (loss := (total + penalty / (2 * inverse_strength)) / len(self.x)).backward()
             return loss
 
@@ -129,14 +131,18 @@ class _Trial(NamedTuple):
 def _judge(problem: _Problem, solution: Tensor, folds: Tensor) -> _Trial:
     """How well each of K solutions does on the fold that it has not seen."""
     held = folds < len(solution)
+    judged = held & problem.believed
     logits = problem.logits(solution)[folds * held, torch.arange(len(folds))]
-    targets = problem.targets[held]
+    targets = problem.targets[judged]
     if targets.ndim == 2:
-        temperature = fit_temperature(logits[held], targets)
-        errors, weights = (logits[held] / temperature).sigmoid() - targets, torch.ones(len(targets))
+        temperature = fit_temperature(logits[judged], targets)
+        errors, weights = (
+            (logits[judged] / temperature).sigmoid() - targets,
+            torch.ones(len(targets)),
+        )
     else:
-        temperature = fit_temperature(logits[held], targets, weights := problem.weights[targets])
-        errors = (logits[held] / temperature).softmax(dim=1) - F.one_hot(targets, logits.shape[1])
+        temperature = fit_temperature(logits[judged], targets, weights := problem.weights[targets])
+        errors = (logits[judged] / temperature).softmax(dim=1) - F.one_hot(targets, logits.shape[1])
     brier = float(errors.square().sum(dim=1) @ weights)
     return _Trial(brier, temperature, torch.where(held[:, None], logits, torch.nan))
 
@@ -155,6 +161,9 @@ def _logistic(problem: _Problem, folds: Tensor, used: Tensor) -> tuple[Tensor, _
     return problem.solve(torch.ones(1, len(folds)), inverse_strength, start)[0], trial
 
 # %% ../../nbs/analysis/probe.ipynb #40e08eaf
+_MANY_WRONG = 0.03  # a hard task with clean labels seems to have up to 2%
+
+
 class Probe(NamedTuple):
     """A head, and each sample's logits from a fit that did not see it; NaN if there was none."""
 
@@ -172,10 +181,14 @@ def fit_probe(
     prior: tuple[Tensor, Tensor] | None = None,
     folds: Tensor | None = None,
     held_folds: int = FOLDS,
+    doubts_labels: bool = False,
+    main_features: int | None = None,
 ) -> Probe:
     """The head for N×D `features`, held near the weight and bias in `prior`, or else near zero.
 
     `folds` is each sample's, as from `deal_folds`. Only the first `held_folds` are held out.
+    With `doubts_labels`, those that are almost surely wrong are left out, if there are many.
+    The head then reads only the first `main_features`, since fine detail helps it to fit noise.
     """
     multi_label, n = targets.ndim == 2, len(features)
     targets = targets.float() if multi_label else targets.long()
@@ -193,6 +206,11 @@ def fit_probe(
     if not multi_label and prior is None and n > FOLDS:
         each = torch.stack([problem.discriminant(fold_rows, balance) for fold_rows in used])
         tried.append((problem.discriminant(folds >= 0, balance), _judge(problem, each, folds)))
+    if tried and doubts_labels and held_folds == FOLDS:
+        is_wrong = chance_of_a_wrong_label(tried[0][1].logits, targets) >= 0.9
+        if is_wrong.float().mean() >= _MANY_WRONG:  # the discriminant bends to every such label
+            problem.believed, tried = ~is_wrong, []
+            problem.x[:, main_features or features.shape[1] :] = 0
     if not tried or 2 * n >= features.shape[1]:  # fewer would choose it for its timid answers
         with torch.enable_grad():
             tried.append(_logistic(problem, folds, used))

@@ -40,8 +40,11 @@ def has_room_to_gain(learn: Learner) -> bool:
     features = torch.cat([features_of(learn, loader) for loader in parts])[some]
     labels = torch.cat([loader.targets(loader.indices) for loader in parts])[some]
     folds = deal_folds(labels, learn.seed, data.frame["group"].to_numpy()[rows][some].tolist())
-    logits = fit_probe(features, labels, len(data.classes), folds=folds).held_out
-    believed = (chance_of_a_wrong_label(logits, labels) < 0.9).view(len(labels), -1).all(dim=1)
+    main = getattr(learn.model, "main_features", None)
+    logits = fit_probe(
+        features, labels, len(data.classes), folds=folds, doubts_labels=True, main_features=main
+    ).held_out
+    believed = (chance_of_a_wrong_label(logits, labels) < 0.5).view(len(labels), -1).all(dim=1)
     return bool(right_rows(logits, labels)[believed].float().mean() < _GOOD_ENOUGH)
 
 # %% ../../nbs/experiments/adapting.ipynb #071a9203

@@ -107,6 +107,11 @@ class TransformersClassifier(nn.Module):
             self.reads_layout = self.body.config.reads_layout = True  # so that exports keep it
             self.head = nn.Linear(9 * self.body.config.hidden_size, self.head.out_features)
 
+    @property
+    def main_features(self) -> int | None:
+        """How many features come before those of the layout, if it reads that."""
+        return 3 * int(self.body.config.hidden_size) if self.reads_layout else None
+
     def _detailed_features(self, x: Tensor) -> Tensor:
         # Not `output_hidden_states`, which leaves hooks on the model.
         base = self.body.base_model

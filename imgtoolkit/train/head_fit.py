@@ -165,6 +165,8 @@ class HeadLoop(Loop):
                 prior=prior,
                 folds=deal_folds(targets, setup.options.seed, groups),
                 held_folds=FOLDS if len(features) <= _ALL_FOLDS_UP_TO else 1,
+                doubts_labels=True,
+                main_features=getattr(model, "main_features", None),
             )
         )
         # A prior may have seen the folds' images, and features that were just trained have.
