@@ -1175,8 +1175,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'imgtoolkit/data/sources/any_source.py'),
                                                     'imgtoolkit.data.sources.any_source._list_packed': ( 'data/sources/any_source.html#_list_packed',
                                                                                                          'imgtoolkit/data/sources/any_source.py'),
-                                                    'imgtoolkit.data.sources.any_source._name_numbers': ( 'data/sources/any_source.html#_name_numbers',
-                                                                                                          'imgtoolkit/data/sources/any_source.py'),
                                                     'imgtoolkit.data.sources.any_source.as_keys': ( 'data/sources/any_source.html#as_keys',
                                                                                                     'imgtoolkit/data/sources/any_source.py'),
                                                     'imgtoolkit.data.sources.any_source.constructor_for': ( 'data/sources/any_source.html#constructor_for',

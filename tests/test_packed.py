@@ -287,3 +287,17 @@ def test_a_model_scores_numbered_shards_and_names_the_way_for_pairs(tmp_path):
     for source in [(PIXELS, LABELS), TensorDataset(torch.from_numpy(PIXELS))]:
         with pytest.raises(TypeError, match="from_arrays"):
             learn.evaluate(source)
+
+
+def test_numbers_are_not_guessed_to_be_a_models_classes(tmp_path):
+    (tmp_path / "numbered").mkdir()
+    names, pattern = ["ship", "frog", "deer"], written(tmp_path / "numbered", lambda i: {"cls": 0})
+    data = quietly(arrays, PIXELS, [names[i] for i in LABELS], size=8)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 3))
+    (learn := itk.Learner(model, data, progress=False)).fit(1)
+    exported = itk.load_classifier(learn.export(tmp_path / "model.onnx"))
+    for judge in (learn, exported):
+        with pytest.raises(ValueError, match="open those with classes="):
+            judge.evaluate(pattern)
+    named = quietly(shards, pattern, classes=names, size=8)
+    assert set(learn.predict(named.valid).frame["label"]) == {"ship"}

@@ -679,8 +679,9 @@ class ImageData:
             >>> len(data.loader_for(data.root / "valid" / "bag").paths)
             80
         """
-        is_numbered = bool(self.settings.classes)
-        listing = list_source(source, self.classes, self.options.colors, is_numbered=is_numbered)
+        # For class folders, classes= only chooses among them.
+        named = None if self._part.listing.by_folders else self.settings.classes
+        listing = list_source(source, self.classes, self.options.colors, named=named)
         listing = respelled(listing, self.classes)
         if is_labelled := any(listing.labels):
             listing = as_corrected(listing, self.classes, self.corrections)

@@ -84,7 +84,8 @@ def renumbered(targets: Tensor, names: Sequence[str], classes: Sequence[str]) ->
         raise ValueError(
             f"The model does not know the classes {unknown[:10]}. It was trained on "
             f"{list(classes[:10])}{' and more' * (len(classes) > 10)}. "
-            "Rename them to match, or leave their images out."
+            "Rename them to match, or leave their images out. To name the numbers in shards or "
+            "Parquet, open those with classes=, and give a Learner that data's loader."
         )
     if targets.ndim == 1:
         return places[targets.long()]

@@ -23,7 +23,7 @@ from ..images.colors import Colors
 from ..images.keys import Key
 from ..images.reading import BadImageError
 from ..loading.options import PipelineOptions
-from ..remarks import some, warn
+from ..remarks import warn
 from .archives import ARCHIVES, list_archives
 from .folders import list_class_source
 from .listing import Listing
@@ -48,14 +48,14 @@ def constructor_for(source: StrPath) -> str:
     return "from_csv" if path.is_file() else "from_folder"
 
 
-def _list_packed(source: StrPath) -> Listing | None:
+def _list_packed(source: StrPath, classes: Sequence[str] | None = None) -> Listing | None:
     """The images of shards or Parquet files, as one set, whether they have labels or not."""
     if has_image_suffix(str(source)) or (kind := constructor_for(source)) == "from_folder":
         return None
     given, cap = {"test": source}, int(PipelineOptions.cache_gb * 1e9)
     if kind == "from_parquet":
-        return list_parquet(given, Columns(), None, cache_dir(), cap)
-    return list_archives(given, Columns(), None, cache_dir()) if kind == "from_shards" else None
+        return list_parquet(given, Columns(), classes, cache_dir(), cap)
+    return list_archives(given, Columns(), classes, cache_dir()) if kind == "from_shards" else None
 
 # %% ../../../nbs/data/sources/any_source.ipynb #a04eb3a6
 OneImage = StrPath | Image.Image | Bytes | IO[bytes] | NDArray[Any] | Tensor
@@ -109,23 +109,13 @@ def as_keys(images: Images, colors: Colors, on_bad_file: str = "raise") -> list[
     return keys
 
 # %% ../../../nbs/data/sources/any_source.ipynb #3301d0ae
-def _name_numbers(listing: Listing, classes: Sequence[str], is_numbered: bool) -> None:
-    names = {str(number): name for number, name in enumerate(classes)}
-    found = {label for labels in set(listing.labels) for label in labels}
-    if found and found <= names.keys() - {*classes} and not listing.classes:
-        listing.labels = [tuple(names[label] for label in labels) for labels in listing.labels]
-        if not is_numbered:
-            warn(f"The labels are numbers, and are read as counting {some(classes)} from 0.")
-
-
 def list_source(
-    source: Images, classes: Sequence[str], colors: Colors, *, is_numbered: bool = False
+    source: Images, classes: Sequence[str], colors: Colors, *, named: Sequence[str] | None = None
 ) -> Listing:
-    """The images of `source`, with any labels. With `is_numbered`, the user ordered `classes`."""
+    """The images of `source`, with any labels. `named` is what the user said that numbers mean."""
     if isinstance(source, str | os.PathLike) and not isinstance(source, Key):
-        if listing := _list_packed(source):
+        if listing := _list_packed(source, named):
             listing.splits = [None] * len(listing.paths)
-            _name_numbers(listing, classes, is_numbered)
             if any(listing.labels) and not listing.multi_label:
                 pairs = zip(listing.paths, listing.labels, strict=True)
                 listing.skipped += [(key, "it has no label") for key, labels in pairs if not labels]
