@@ -291,7 +291,10 @@ def test_a_model_scores_numbered_shards_and_names_the_way_for_pairs(tmp_path):
 
 def test_numbers_are_not_guessed_to_be_a_models_classes(tmp_path):
     (tmp_path / "numbered").mkdir()
-    names, pattern = ["ship", "frog", "deer"], written(tmp_path / "numbered", lambda i: {"cls": 0})
+    names, pattern = (
+        ["ship", "frog", "deer"],
+        written(tmp_path / "numbered", lambda i: {"cls": i % 3}),
+    )
     data = quietly(arrays, PIXELS, [names[i] for i in LABELS], size=8)
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 3))
     (learn := itk.Learner(model, data, progress=False)).fit(1)
@@ -300,4 +303,4 @@ def test_numbers_are_not_guessed_to_be_a_models_classes(tmp_path):
         with pytest.raises(ValueError, match="open those with classes="):
             judge.evaluate(pattern)
     named = quietly(shards, pattern, classes=names, size=8)
-    assert set(learn.predict(named.valid).frame["label"]) == {"ship"}
+    assert learn.predict(named.loader_for(pattern)).frame["label"].tolist() == names * 10
