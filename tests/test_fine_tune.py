@@ -93,7 +93,7 @@ def test_each_image_is_embedded_once_also_after_a_stop_and_in_a_grown_folder(tmp
     Image.new("L", (28, 28), 99).save(root / "bag" / "new.png")
     seen = images_seen((later := learner(root)).model)
     later.fit_head()
-    assert sum(seen) <= 25
+    assert sum(seen) <= 21
     later.model[1].bias.data += 1
     later.fit_head()
     assert sum(seen) > 120, "other weights give other features"

@@ -17,7 +17,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import blended_transform_factory
 
 from .plots import colour, new_figure, plain_text, style
 from .text import distinct_labels
@@ -31,7 +30,7 @@ def _over(axes: Axes, rows: pd.DataFrame, x: str, metric: str, names: Sequence[A
         axes.plot(means.index, means, "o-", color=colour(i), markersize=3)
         axes.fill_between(means.index, runs.min(), runs.max(), color=colour(i), alpha=0.15, lw=0)
         if len(gaps := means.index[means.isna()]) and x == "lr":  # crosses along the bottom
-            where = blended_transform_factory(axes.transData, axes.transAxes)
+            where = axes.get_xaxis_transform()
             axes.scatter(gaps, [0.04] * len(gaps), marker="x", color=colour(i), transform=where)
     style(axes, x, metric)
 
