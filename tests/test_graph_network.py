@@ -149,7 +149,7 @@ def test_a_caching_network_compiles():
 
 
 DDP = """
-import sys, torch
+import os, sys, torch
 from torch import distributed, nn
 from imgtoolkit.graph.layers import Add
 from imgtoolkit.graph.network import Network
@@ -159,8 +159,10 @@ distributed.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world
 net = Network({"block": {"fc": nn.Linear(1, 1), "add": (Add(), [0, -1])}})
 model = nn.parallel.DistributedDataParallel(net)
 model(torch.full((1, 1), rank * 4.0)).sum().backward()
-print(net.block.fc.weight.grad.item())
+print(net.block.fc.weight.grad.item(), flush=True)
+distributed.barrier()
 distributed.destroy_process_group()
+os._exit(0)  # gloo's threads can abort the interpreter while it shuts down
 """
 
 
