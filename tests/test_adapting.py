@@ -256,3 +256,28 @@ def test_a_wide_head_is_not_bent_by_wrong_labels():
         for head in (fit_probe(x[:300], labels, 3, doubts_labels=flag) for flag in (False, True))
     )
     assert doubting > max(plain, 0.93 * 600)
+
+
+def test_the_head_reads_only_the_main_features_where_the_others_mislead():
+    generator, labels = torch.manual_seed(0), torch.arange(2150) % 3
+    main = torch.randn(2150, 20, generator=generator) + 3 * nn.functional.one_hot(labels, 20)
+    detail = torch.randn(2150, 1500, generator=generator)
+
+    def accuracy(x, **options):
+        head = fit_probe(x[:150], labels[:150], 3, **options)
+        return ((x[150:] @ head.weight.T + head.bias).argmax(1) == labels[150:]).float().mean()
+
+    x = torch.cat([main, detail], dim=1)
+    assert accuracy(x, main_features=20) > max(0.94, accuracy(x) + 0.03)
+    faint = torch.cat([main[:, 3:], (detail + labels[:, None] / 2) / 10], dim=1)
+    assert accuracy(faint, main_features=17) > 0.94, "the detail is read where it tells"
+
+
+@pytest.mark.parametrize("each", [2, 3, 12])
+def test_the_right_labels_of_a_few_hard_images_are_not_doubted(each):
+    for seed in range(5):
+        labels = torch.arange(6 * each) % 6
+        x = torch.randn(len(labels), 400, generator=torch.manual_seed(seed))
+        x += 2.5 * nn.functional.one_hot(labels, 400)
+        plain, doubting = (fit_probe(x, labels, 6, doubts_labels=flag) for flag in (False, True))
+        assert torch.equal(plain.weight, doubting.weight)

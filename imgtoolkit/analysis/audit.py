@@ -71,7 +71,7 @@ class Audited:
 
 
 def label_findings(
-    images: Audited, features: dict[str, Tensor], data: ImageData, seed: int
+    images: Audited, features: dict[str, Tensor], data: ImageData, seed: int, main: int | None
 ) -> list[dict[str, Any]]:
     """Those of the splits that have `features`; the test set comes last."""
     loaders, x = [images.loaders[split] for split in features], torch.cat([*features.values()])
@@ -79,7 +79,7 @@ def label_findings(
     n = len(x) - len(features.get("test", ()))
     classes, rows = data.classes, np.concatenate([data.train.indices, data.valid.indices])
     folds = deal_folds(labels[:n], seed, data.frame["group"].to_numpy()[rows].tolist())
-    probe = fit_probe(x[:n], labels[:n], len(classes), folds=folds)
+    probe = fit_probe(x[:n], labels[:n], len(classes), folds=folds, main_features=main)
     logits = torch.cat([probe.held_out, F.linear(x[n:], probe.weight, probe.bias)])
     chances = chance_of_a_wrong_label(logits, labels)
     suggested: list[Any]

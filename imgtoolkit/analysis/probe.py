@@ -8,7 +8,7 @@ __all__ = ['FOLDS', 'deal_folds', 'Probe', 'fit_probe']
 # %% ../../nbs/analysis/probe.ipynb #b7543c08
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -16,11 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .label_noise import chance_of_a_wrong_label
-from ..engine.calibration import fit_temperature
+from ..engine.calibration import brier_scores, fit_temperature
 from ..engine.losses import balancing_weights
 
 # %% ../../nbs/analysis/probe.ipynb #c9c2b216
-_SHRINK_BELOW = 400  # samples; with more, their covariance is trusted more
+_SHRINKAGE = 800  # as many samples' worth of the diagonal; with few samples, twice their number
+_LEAST_VARIANCE = 0.05  # as a share of the mean one
 _BIAS_SCALE = 0.3  # about a feature direction's size, which makes the solver quick
 
 
@@ -30,7 +31,7 @@ class _Problem:
     targets: Tensor  # class numbers, or N×C zeros and ones
     offsets: Tensor  # N×C, added to the logits
     weights: Tensor  # of each class, or of each label's positives
-    believed: Tensor | bool = True  # the samples that logistic regression learns from
+    believed: Tensor | bool = True  # the samples that a head learns from, and is judged on
 
     def losses(self, logits: Tensor) -> Tensor:
         """K×N, from K×N×C."""
@@ -68,16 +69,18 @@ class _Problem:
             (loss := (total + penalty / (2 * inverse_strength)) / len(self.x)).backward()
             return loss
 
-        solver.step(objective)
+        solver.step(objective)  # which turns gradients on
         return solution.detach()
 
     def discriminant(self, used: Tensor, balance: bool) -> Tensor:
         """The C×(D+1) solution of linear discriminant analysis, for the samples in `used`."""
-        x, members = self.x[used], F.one_hot(self.targets[used], len(self.weights)).float()
+        used = used & self.believed
+        units = (self.x.square().mean(dim=0) + _LEAST_VARIANCE / self.x.shape[1]).sqrt()
+        x, members = self.x[used] / units, F.one_hot(self.targets[used], len(self.weights)).float()
         counts = members.sum(dim=0)
         means = members.T @ x / counts.clamp(min=1)[:, None]
         spread = x - members @ means
-        (n, width), ridge = x.shape, min(len(x), _SHRINK_BELOW) / x.shape[1]
+        (n, width), ridge = x.shape, min(2 * len(x) + 1, _SHRINKAGE)
         if n < width:
             along = torch.linalg.solve(spread @ spread.T + ridge * torch.eye(n), spread @ means.T)
             weight = (means - along.T @ spread) * n / ridge
@@ -85,11 +88,10 @@ class _Problem:
             weight = n * torch.linalg.solve(spread.T @ spread + ridge * torch.eye(width), means.T).T
         priors = counts.clamp(max=1) if balance else counts
         bias = priors.clamp(min=1e-12).log() - (weight * means).sum(dim=1) / 2
-        return torch.cat([weight, bias[:, None] / _BIAS_SCALE], dim=1)
+        return torch.cat([weight / units, bias[:, None] / _BIAS_SCALE], dim=1)
 
-# %% ../../nbs/analysis/probe.ipynb #1b17e220
+# %% ../../nbs/analysis/probe.ipynb #dccad87a
 FOLDS = 5
-_INVERSE_STRENGTHS = (1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 
 
 def deal_folds(targets: Tensor, seed: int, groups: Sequence[str] = ()) -> Tensor:
@@ -121,47 +123,86 @@ def _deal_groups(order: list[int], kinds: list[int], groups: Sequence[str]) -> l
             folds[row] = fold
     return folds
 
+# %% ../../nbs/analysis/probe.ipynb #40e08eaf
+_INVERSE_STRENGTHS, _FIRM = (1.0, 3.0, 10.0, 30.0, 100.0, 300.0), 3.0
+
 
 class _Trial(NamedTuple):
-    brier: float
-    temperature: float
-    logits: Tensor
+    solution: Tensor  # C×(D+1), from all samples
+    logits: Tensor  # of each sample, from the fold that held it out
 
 
-def _judge(problem: _Problem, solution: Tensor, folds: Tensor) -> _Trial:
-    """How well each of K solutions does on the fold that it has not seen."""
-    held = folds < len(solution)
-    judged = held & problem.believed
-    logits = problem.logits(solution)[folds * held, torch.arange(len(folds))]
-    targets = problem.targets[judged]
-    if targets.ndim == 2:
-        temperature = fit_temperature(logits[judged], targets)
-        errors, weights = (
-            (logits[judged] / temperature).sigmoid() - targets,
-            torch.ones(len(targets)),
-        )
-    else:
-        temperature = fit_temperature(logits[judged], targets, weights := problem.weights[targets])
-        errors = (logits[judged] / temperature).softmax(dim=1) - F.one_hot(targets, logits.shape[1])
-    brier = float(errors.square().sum(dim=1) @ weights)
-    return _Trial(brier, temperature, torch.where(held[:, None], logits, torch.nan))
+def _held_out(problem: _Problem, solutions: Tensor, folds: Tensor) -> Tensor:
+    """Each sample's logits from that of K solutions which has not seen it, or else NaN."""
+    held = folds < len(solutions)
+    logits = problem.logits(solutions)[folds * held, torch.arange(len(folds))]
+    return torch.where(held[:, None], logits, torch.nan)
 
 
-def _logistic(problem: _Problem, folds: Tensor, used: Tensor) -> tuple[Tensor, _Trial]:
-    """The best solution on all samples, and how its folds did."""
-    solution = torch.zeros(len(used), len(problem.weights), problem.x.shape[1] + 1)
-    tried: list[tuple[_Trial, float, Tensor]] = []
-    for inverse_strength in _INVERSE_STRENGTHS:
-        solution = problem.solve(used, inverse_strength, solution)
-        trial = _judge(problem, solution, folds)
-        if tried and trial.brier > 0.998 * tried[-1][0].brier:
+def _judged(problem: _Problem, logits: Tensor) -> tuple[Tensor, Tensor]:
+    rows = ~logits[:, 0].isnan() & problem.believed
+    return logits[rows], problem.targets[rows]
+
+
+def _brier(problem: _Problem, logits: Tensor) -> float:
+    return float(brier_scores(*_judged(problem, logits)).mean())
+
+
+def _calibrated(problem: _Problem, trial: _Trial) -> _Trial:
+    logits, targets = _judged(problem, trial.logits)
+    weights = problem.weights[targets] if targets.ndim == 1 else None
+    temperature = fit_temperature(logits, targets, weights)
+    return _Trial(trial.solution / temperature, trial.logits / temperature)
+
+
+def _logistic(problem: _Problem, folds: Tensor, used: Tensor, tried: Sequence[float]) -> _Trial:
+    """With the best of the `tried` inverse strengths."""
+    solutions = torch.zeros(len(used), len(problem.weights), problem.x.shape[1] + 1)
+    found: list[tuple[float, Tensor, float, Tensor]] = []
+    for inverse_strength in tried:
+        solutions = problem.solve(used, inverse_strength, solutions)
+        brier = _brier(problem, logits := _held_out(problem, solutions, folds))
+        if found and brier > 0.998 * found[-1][0]:
             break
-        tried.append((trial, inverse_strength, solution.mean(dim=0, keepdim=True)))
-    trial, inverse_strength, start = tried[-1]
-    return problem.solve(torch.ones(1, len(folds)), inverse_strength, start)[0], trial
+        found.append((brier, logits, inverse_strength, solutions.mean(dim=0, keepdim=True)))
+    _, logits, inverse_strength, start = found[-1]
+    return _Trial(problem.solve(torch.ones(1, len(folds)), inverse_strength, start)[0], logits)
 
-# %% ../../nbs/analysis/probe.ipynb #40e08eaf
+# %% ../../nbs/analysis/probe.ipynb #6e9bce52
+_SHARES, _AS_GOOD, _FEWEST_TO_CHOOSE = (1.0, 0.75, 0.5, 0.25, 0.0), 0.003, 25
+
+
+def _blend(problem: _Problem, first: _Trial, second: _Trial) -> _Trial:
+    first, second = _calibrated(problem, first), _calibrated(problem, second)
+    briers = {share: _brier(problem, first.logits.lerp(second.logits, share)) for share in _SHARES}
+    share = next(x for x in _SHARES if briers[x] <= min(briers.values()) + _AS_GOOD)
+    return _Trial(*(a.lerp(b, share) for a, b in zip(first, second, strict=True)))
+
+
+def _blended(problem: _Problem, folds: Tensor, used: Tensor, balance: bool, main: int) -> _Trial:
+    each = torch.stack([problem.discriminant(rows, balance) for rows in used])
+    head = _Trial(problem.discriminant(folds >= 0, balance), _held_out(problem, each, folds))
+    n, width = problem.x.shape
+    if is_plenty := 2 * n >= width:  # of fewer, a loose one learns the detail by heart
+        head = _blend(problem, head, _logistic(problem, folds, used, _INVERSE_STRENGTHS))
+    if n >= _FEWEST_TO_CHOOSE and (main < width or not is_plenty):
+        scale = problem.x[:, :main].square().sum(dim=1).mean().sqrt().clamp(min=1e-12)
+        firm = _logistic(replace(problem, x=problem.x[:, :main] / scale), folds, used, [_FIRM])
+        weight = F.pad(firm.solution[:, :-1] / scale, (0, width - main))
+        whole = torch.cat([weight, firm.solution[:, -1:]], dim=1)
+        head = _blend(problem, head, _Trial(whole, firm.logits))
+    return head
+
+# %% ../../nbs/analysis/probe.ipynb #c6789707
 _MANY_WRONG = 0.03  # a hard task with clean labels seems to have up to 2%
+
+
+def _surely_wrong(problem: _Problem, head: _Trial) -> Tensor:
+    """Which labels are, if they are many, and the head and their classes' sizes allow a verdict."""
+    logits, labels = _calibrated(problem, head).logits, problem.targets
+    is_wrong = (chance_of_a_wrong_label(logits, labels) >= 0.9) & (labels.bincount()[labels] >= 10)
+    is_able = (logits.argmax(dim=1) == labels).float().mean() > 0.6
+    return is_wrong & is_able & (is_wrong.sum() >= max(5, _MANY_WRONG * len(labels)))
 
 
 class Probe(NamedTuple):
@@ -188,7 +229,7 @@ def fit_probe(
 
     `folds` is each sample's, as from `deal_folds`. Only the first `held_folds` are held out.
     With `doubts_labels`, those that are almost surely wrong are left out, if there are many.
-    The head then reads only the first `main_features`, since fine detail helps it to fit noise.
+    `main_features` is how many, from the first on, may do better without the others.
     """
     multi_label, n = targets.ndim == 2, len(features)
     targets = targets.float() if multi_label else targets.long()
@@ -202,23 +243,16 @@ def fit_probe(
     )
     folds = deal_folds(targets, 0) if folds is None else folds
     used = folds != torch.arange(held_folds)[:, None]
-    tried = []
-    if not multi_label and prior is None and n > FOLDS:
-        each = torch.stack([problem.discriminant(fold_rows, balance) for fold_rows in used])
-        tried.append((problem.discriminant(folds >= 0, balance), _judge(problem, each, folds)))
-    if tried and doubts_labels and held_folds == FOLDS:
-        is_wrong = chance_of_a_wrong_label(tried[0][1].logits, targets) >= 0.9
-        if is_wrong.float().mean() >= _MANY_WRONG:  # the discriminant bends to every such label
-            problem.believed, tried = ~is_wrong, []
-            problem.x[:, main_features or features.shape[1] :] = 0
-    if not tried or 2 * n >= features.shape[1]:  # fewer would choose it for its timid answers
-        with torch.enable_grad():
-            tried.append(_logistic(problem, folds, used))
-    solution, trial = tried[-1 if 1.05 * tried[-1][1].brier <= tried[0][1].brier else 0]
-    temperature = 1.0 if prior else trial.temperature  # a prior may have seen the held-out images
+    if multi_label or prior or n <= FOLDS:
+        head = _logistic(problem, folds, used, _INVERSE_STRENGTHS)
+    else:
+        main = main_features or features.shape[1]
+        head = _blended(problem, folds, used, balance, main)
+        is_doubted = doubts_labels and held_folds == FOLDS
+        if is_doubted and (is_wrong := _surely_wrong(problem, head)).any():
+            problem.believed = ~is_wrong  # a discriminant bends to every such label
+            head = _blended(problem, folds, used, balance, main)
+    # A prior may have seen the held-out images.
+    solution, held_out = head if prior else _calibrated(problem, head)
     learnt = solution[:, :-1] / scale
-    return Probe(
-        (weight + learnt) / temperature,
-        (bias + _BIAS_SCALE * solution[:, -1] - learnt @ mean) / temperature,
-        trial.logits / temperature,
-    )
+    return Probe(weight + learnt, bias + _BIAS_SCALE * solution[:, -1] - learnt @ mean, held_out)

@@ -87,13 +87,15 @@ FEWEST_UNSEEN = 5
 
 
 def _bounds(distances: Tensor) -> Tensor:
-    from scipy.stats import t
+    from scipy.special import stdtrit  # Student's quantiles, without the slow import of `stats`
 
     middle = distances.median()
     usual_gap = max(_LEAST_SPREAD, 1.4826 * float((distances - middle).abs().median()))
     kept = distances[distances < middle + 5.5 * usual_gap]
     count, spread = len(kept), max(_LEAST_SPREAD, float(kept.std()))
-    cautious = float(kept.mean()) + spread * t.isf(1 / 1500, count - 1) * math.sqrt(1 + 1 / count)
+    cautious = float(kept.mean()) + spread * -stdtrit(count - 1, 1 / 1500) * math.sqrt(
+        1 + 1 / count
+    )
     edge = kept.quantile(1 - _TAIL)
     by_tail = float(edge + (kept[kept >= edge] - edge).mean() * math.log(_TAIL / _TURNED_AWAY))
     by_tail = max(by_tail, float(kept.mean()) + 3.2 * _LEAST_SPREAD)

@@ -20,7 +20,7 @@ from ..engine.calibration import brier_scores
 from ..engine.intervals import interval
 from ..engine.metrics import right_rows
 from ..engine.predictions import Predictions
-from ..models.heads import find_heads
+from ..models.heads import find_heads, main_features
 from ..optim.schedules import one_cycle
 from ..runs.tree import FitRecord
 from ..train.assessment import features_of, validation_of
@@ -40,7 +40,7 @@ def has_room_to_gain(learn: Learner) -> bool:
     features = torch.cat([features_of(learn, loader) for loader in parts])[some]
     labels = torch.cat([loader.targets(loader.indices) for loader in parts])[some]
     folds = deal_folds(labels, learn.seed, data.frame["group"].to_numpy()[rows][some].tolist())
-    main = getattr(learn.model, "main_features", None)
+    main = main_features(learn.model)
     logits = fit_probe(
         features, labels, len(data.classes), folds=folds, doubts_labels=True, main_features=main
     ).held_out

@@ -33,6 +33,7 @@ from ..engine.embeddings import embed
 from ..engine.engine import Engine
 from .adapting import adapt, is_adapting
 from .backbones import DEFAULT_MODEL, Backbone
+from ..models.heads import main_features
 from ..optim.plans import HEAD_PLAN
 from ..optim.schedule_code import parse_schedule
 from ..optim.schedules import piecewise_linear
@@ -149,7 +150,7 @@ def audit(
             loaders = {split: _reloaded(loader, options) for split, loader in loaders.items()}
         with learn.evaluating() if learn and engine.model is learn.model else nullcontext():
             features = _features(engine, loaders, data.root, progress, on_progress)
-    findings = label_findings(images, features, data, seed)
+    findings = label_findings(images, features, data, seed, main_features(engine.model))
     findings += copy_findings(images, {finding["path"] for finding in findings})
     return Audit(data, images, findings, decisions)
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Head', 'find_heads', 'find_head', 'watching_head', 'Features', 'layer_name', 'head_weights', 'set_head',
-           'replace_head', 'layer_groups', 'layerwise_lr_scales']
+           'replace_head', 'layer_groups', 'layerwise_lr_scales', 'main_features']
 
 # %% ../../nbs/models/heads.ipynb #c1050a0c
 import glob
@@ -227,3 +227,8 @@ def layerwise_lr_scales(model: nn.Module, lowest: float = 0.1) -> dict[str, floa
             shortest = next(prefix for prefix in prefixes(name) if set(depths[prefix]) == {depth})
             scales[glob.escape(shortest)] = float(f"{lowest ** ((last - depth) / (last or 1)):.3g}")
     return scales
+
+# %% ../../nbs/models/heads.ipynb #e7fae907
+def main_features(model: nn.Module) -> int | None:
+    """How many those are, if it does."""
+    return getattr(model, "main_features", None)

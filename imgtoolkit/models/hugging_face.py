@@ -52,8 +52,11 @@ def _use_quick_attention(config: Any) -> None:
 def _centre_and_spread(patches: Tensor) -> list[Tensor]:
     """The mean of the middle patches of N×H×W×C, and the standard deviation of all."""
     rows, columns = (slice(side // 4, side - side // 4) for side in patches.shape[1:3])
-    variance = patches.var(dim=(1, 2), correction=0)
-    return [patches[:, rows, columns].mean(dim=(1, 2)), (variance + 1e-6).sqrt()]
+    wide = patches.float()
+    variance = (
+        (wide - wide.mean(dim=(1, 2), keepdim=True)).square().mean(dim=(1, 2))
+    )  # `var` is slow
+    return [patches[:, rows, columns].mean(dim=(1, 2)), (variance + 1e-6).sqrt().to(patches)]
 
 
 class TransformersClassifier(nn.Module):
@@ -109,8 +112,8 @@ class TransformersClassifier(nn.Module):
 
     @property
     def main_features(self) -> int | None:
-        """How many features come before those of the layout, if it reads that."""
-        return 3 * int(self.body.config.hidden_size) if self.reads_layout else None
+        """How many features the class token has, if those of the patches follow it."""
+        return int(self.body.config.hidden_size) if self._adds_detail else None
 
     def _detailed_features(self, x: Tensor) -> Tensor:
         # Not `output_hidden_states`, which leaves hooks on the model.

@@ -42,7 +42,14 @@ from ..engine.intervals import Scores
 from ..engine.leaks import leaked_paths
 from ..engine.metrics import class_counts
 from ..engine.step import by_class
-from ..models.heads import Features, Head, find_heads, head_weights, set_head
+from imgtoolkit.models.heads import (
+    Features,
+    Head,
+    find_heads,
+    head_weights,
+    main_features,
+    set_head,
+)
 from ..optim.lora import LoRA
 from .fit import Loop, Outcome
 from .setup import Setup
@@ -166,7 +173,7 @@ class HeadLoop(Loop):
                 folds=deal_folds(targets, setup.options.seed, groups),
                 held_folds=FOLDS if len(features) <= _ALL_FOLDS_UP_TO else 1,
                 doubts_labels=True,
-                main_features=getattr(model, "main_features", None),
+                main_features=main_features(model),
             )
         )
         # A prior may have seen the folds' images, and features that were just trained have.
