@@ -154,6 +154,18 @@ def test_many_thumbnails_get_larger_batches_unless_a_size_is_given(monkeypatch):
     assert itk.fast_recipe(root, data_options={"batch_size": 50}).learn.data.batch_size == 50
 
 
+@pytest.mark.parametrize("size", [12, 28, 32, 40, (32, 48), (32, 35)])
+def test_the_network_for_many_thumbnails_trains_and_exports(photos, tmp_path, monkeypatch, size):
+    few = itk.fast_recipe(photos, data_options={"size": size}).learn
+    monkeypatch.setattr(recipes, "_MANY_THUMBNAILS", 1)
+    made = itk.fast_recipe(photos, epochs=2, data_options={"size": size}, **QUIET)
+    assert np.isfinite(made.fit().steps["loss"]).all()
+    images, model = made.learn.example(None), made.learn.model
+    assert model[:-3](images).shape == few.model[:-3](images).shape, "trimming loses no feature map"
+    exported = itk.load_classifier(made.learn.export(tmp_path / "model.safetensors"))
+    torch.testing.assert_close(exported.model.eval()(images), model(images))
+
+
 @pytest.mark.parametrize("spread", [1, 100])
 def test_a_samples_gradient_is_that_of_the_weighted_loss_where_maps_are_used_twice(spread):
     torch.manual_seed(0)

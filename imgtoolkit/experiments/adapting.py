@@ -74,7 +74,7 @@ class GiveUp(Callback):
                 learn.finish()
 
 # %% ../../nbs/experiments/adapting.ipynb #ed0fb424
-_LR, _FEWEST_STEPS, _LOGIT_STEP, _FASTEST_HEAD = 1e-3, 90, 1.2, 30
+_LR, _FEWEST_STEPS, _LOGIT_STEP, _FASTEST_HEAD = 5e-4, 150, 1.2, 60
 
 
 def is_adapting(fit: FitRecord) -> bool:

@@ -9,7 +9,7 @@ __all__ = ['Recipe', 'fast_recipe']
 import inspect
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -55,17 +55,32 @@ class _Choices:
     depths: tuple[int, ...] = ()
     neck: int = 0
     learner: dict[str, Any] = field(default_factory=dict)
+    trims: tuple[int, ...] = ()
+    lr: float = 0.02
+    head_lr_scale: float | None = None
 
 
-def _choose(size: Any, is_long: bool) -> _Choices:
+def _choose(size: Any, is_long: bool, is_many: bool = False) -> _Choices:
     height, width = as_height_width(size)
     if min(height, width) <= _THUMBNAIL_SIDE:
         shift = min(2, math.ceil(min(height, width) / 16))
         data: dict[str, Any] = {"pad_crop": shift, "batch_size": 128, "flip": "alternate"}
         if is_long:
             return _Choices(10, data, (2, 1, 12), (64, 128, 256), (0, 1, 1))
-        learner = {"selective_backprop": True}
-        return _Choices(10, data, (2, 1, 12), (32, 96, 192), (0, 1, 1), learner=learner)
+        chosen = _Choices(10, data, (2, 1, 12), (32, 96, 192), (0, 1, 1))
+        if not is_many:
+            return replace(chosen, learner={"selective_backprop": True})
+        # Only such sides leave an odd map to each of the three halvings.
+        is_trimmed = min(height, width) >= 32 and height % 8 == width % 8 == 0
+        return replace(
+            chosen,
+            epochs=11,
+            data=data | {"batch_size": 256},
+            learner={"selective_backprop": True, "weight_decay": 0.12},
+            trims=(2, 0, 1) if is_trimmed else (),
+            lr=0.028,
+            head_lr_scale=0.3,
+        )
     if not is_long:
         sizes = [(height * sixths // 6, width * sixths // 6) for sixths in (4, 5, 6)]
         data = {"area": (0.5, 1.0), "progressive": sizes, "flip": "alternate"}
@@ -119,7 +134,7 @@ def _network(data: ImageData, chosen: _Choices, epochs: int) -> FastResNet:
         halvings=max(0, int(math.log2(maps / 2))),
         momentum=0.1 if epochs * len(data.train) >= _MANY_STEPS else 0.3,
         neck=chosen.neck,
-        padded=stride > 1 or maps < 27 or maps % 4 < 3,  # or else two halvings end at the same size
+        trims=chosen.trims,
     )
 
 # %% ../../nbs/experiments/recipes.ipynb #31116207
@@ -167,21 +182,21 @@ def fast_recipe(
         data = _open_folder(folder, given, is_long)
     else:
         data = _suited(open_path(folder, **given), is_long)
-    chosen = _choose(data.options.size, is_long)
-    options, lr = _CHOSEN | chosen.learner | learner_options, 0.02
     is_free = "batch_size" not in (folder.chosen if isinstance(folder, ImageData) else given)
-    is_plenty = len(data.train.indices) >= _MANY_THUMBNAILS * world().size
-    if chosen.learner.get("selective_backprop") and is_free and is_plenty:
-        # There are steps enough, and a sample of a larger batch still keeps the kernels busy.
-        data, lr = data._with_options(batch_size=256), 0.028  # noqa: SLF001
-        options, epochs = options | {"weight_decay": 0.12} | learner_options, epochs or 11
-    epochs = epochs or chosen.epochs
+    is_many = is_free and len(data.train.indices) >= _MANY_THUMBNAILS * world().size
+    chosen = _choose(data.options.size, is_long, is_many)
+    if is_many and (batch_size := chosen.data.get("batch_size")):
+        data = data._with_options(batch_size=batch_size)  # noqa: SLF001
+    options = _CHOSEN | chosen.learner | learner_options
+    epochs, lr = epochs or chosen.epochs, chosen.lr
     with preserve_rng():
         seed_everything(seed)
         model = _network(data, chosen, epochs)
     momenta = [0.8] * 4 if options["optimizer"] == "muon" else None
     schedule = piecewise_linear([0, 0.03, 0.3, 1], [lr / 10, lr, lr, 0], momenta=momenta)
     options["lr_scales"] = dict(options.get("lr_scales") or {})
+    if chosen.head_lr_scale:
+        options["lr_scales"].setdefault("fc", chosen.head_lr_scale)
     options["lr_scales"].setdefault("*bias", 4)
     options["validate_every"] = options.get("validate_every") or epochs
     return Recipe(Learner(model, data, seed=seed, **options), epochs, schedule)

@@ -19,10 +19,14 @@ from .winograd import WinogradConv2d
 
 # %% ../../nbs/models/fast_resnet.ipynb #bea6b911
 def _conv(
-    c_in: int, c_out: int, momentum: float, *, pooled: bool = False, padded: bool = True
+    c_in: int, c_out: int, momentum: float, *, pooled: bool = False, trim: int = 0
 ) -> nn.Sequential:
-    kind = WinogradConv2d if padded else partial(nn.Conv2d, kernel_size=3)
+    kind = partial(nn.Conv2d, kernel_size=trim + 1) if trim else WinogradConv2d
     layers = OrderedDict[str, nn.Module](conv=kind(c_in, c_out, bias=False))
+    if trim == 1:  # a copy of its input, as `identity_init` makes of odd kernels
+        weight = layers["conv"].get_parameter("weight").detach()
+        nn.init.dirac_(weight[:c_in])
+        weight.mul_(0.5)
     if pooled:
         layers["pool"] = nn.MaxPool2d(2)
     layers.update(bn=nn.BatchNorm2d(c_out, momentum=momentum), act=nn.Hardswish())
@@ -75,7 +79,7 @@ class FastResNet(nn.Sequential):
         halvings: The most times that the stages halve the size.
         momentum: How quickly the norms' statistics follow the batches.
         neck: The channels of a gated 1×1 convolution after the stages, or 0 for none.
-        padded: Whether the first stage opens with a padded convolution, as the others do.
+        trims: How many pixels, up to 2, the convolution that opens each stage takes off the size.
     """
 
     def __init__(
@@ -89,7 +93,7 @@ class FastResNet(nn.Sequential):
         halvings: int,
         momentum: float = 0.3,
         neck: int = 0,
-        padded: bool = True,
+        trims: Sequence[int] = (),
     ) -> None:
         kernel, stride, channels = stem
         whitening = PatchWhitening(images, kernel, stride=stride, c_out=channels)
@@ -97,8 +101,8 @@ class FastResNet(nn.Sequential):
         for number, (width, depth) in enumerate(zip(widths, depths, strict=True), 1):
             blocks = parts[f"stage{number}"] = nn.Sequential()
             if width != channels:
-                is_padded = padded or number > 1
-                blocks.append(_conv(channels, width, momentum, pooled=left > 0, padded=is_padded))
+                trim = trims[number - 1] if trims else 0
+                blocks.append(_conv(channels, width, momentum, pooled=left > 0, trim=trim))
                 channels, left = width, left - 1
             blocks.extend(Residual(width, momentum) for _ in range(depth))
         if neck:
@@ -115,7 +119,7 @@ class FastResNet(nn.Sequential):
             "halvings": halvings,
             "momentum": momentum,
             "neck": neck,
-            "padded": padded,
+            "trims": list(trims),
         }
 
     def __getitem__(self, index: int | slice) -> Any:

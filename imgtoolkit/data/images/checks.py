@@ -24,7 +24,7 @@ from filelock import FileLock
 from ...core.files import atomic_write
 from ...core.progress import progress_bar
 from .colors import ValueRange
-from .keys import stamps_of, taken
+from .keys import size_of, stamps_of, taken
 from imgtoolkit.data.images.reading import (
     FLOATS,
     INTEGERS,
@@ -155,6 +155,7 @@ def _key_of(path: str) -> bytes:
 
 # %% ../../../nbs/data/images/checks.ipynb #4913ff0f
 _FILES_PER_TASK = 32
+_TINY_BYTES = 2000  # such files are decoded sooner than threads can take turns at the interpreter
 
 
 def digest(value: object) -> str:
@@ -198,7 +199,8 @@ def _check_new(
 
     keys, stamps, todo = facts["key"], facts["stamp"], np.flatnonzero(facts["height"] == 0)
     tasks = [todo[i : i + _FILES_PER_TASK] for i in range(0, len(todo), _FILES_PER_TASK)]
-    errors, pool = [], ThreadPoolExecutor(threads)
+    is_tiny = all(size_of(paths[task[0]]) < _TINY_BYTES for task in tasks[:: len(tasks) // 8 + 1])
+    errors, pool = [], ThreadPoolExecutor(1 if is_tiny else threads)
     try:
         with progress_bar("Checking images", len(todo), "file") as bar:
             for task, found in zip(tasks, pool.map(check, tasks), strict=True):
