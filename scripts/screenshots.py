@@ -38,6 +38,17 @@ pixels = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(432, 2))
 misfiled = itk.ImageData.from_dataframe(frame, root=data.root, size=12)
 itk.review(itk.audit(misfiled, model=pixels, corrections="corrections.csv"))""",
 ]
+WATCHED = """import torch, imgtoolkit as itk
+from torch import nn
+
+torch.manual_seed(0)
+blocks = [nn.Sequential(nn.Conv2d(c, 16, 3, 2), nn.GroupNorm(4, 16), nn.ReLU()) for c in (3, 16, 16)]
+nn.init.constant_(blocks[1][1].bias[:12], -5)  # three quarters of its units are dead
+model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(64, 10))
+learn = itk.Learner(model, itk.sample_data(), seed=0, watch=True, progress=False)
+learn.fit(3)
+bench = itk.workbench(learn)
+bench"""
 TABS = {
     "data": "Data",
     "network": "Network",
@@ -49,6 +60,7 @@ TABS = {
 }
 IN_THE_MANUAL = {
     "diagram-resnet50": "Light",
+    "workbench-health": "Light",
     "workbench-lr": "Light",
     "workbench-schedule": "Light",
     "workbench-mistakes": "Light",
@@ -118,6 +130,18 @@ def photograph(lab, theme, folder, width=1060):
         bench.locator(".itk-tabs").screenshot(path=folder / f"workbench-{name}-{theme}.png")
 
 
+def photograph_health(lab, folder):
+    lab.write("health.ipynb", WATCHED)
+    lab.open("health.ipynb")
+    lab.page.set_viewport_size({"width": 1060, "height": 1600})
+    lab.run(0)
+    lab.tab("Network")
+    lab.field("Colour by").select_option(label="dead units")
+    lab.value("setattr(bench.network, 'selected', '1.2')")
+    lab.page.wait_for_timeout(2000)
+    lab.page.locator(".itk-tabs").screenshot(path=folder / "workbench-health-Light.png")
+
+
 with tempfile.TemporaryDirectory() as scratch:
     shots = Path(sys.argv[1] if sys.argv[1:] else scratch)
     shots.mkdir(exist_ok=True)
@@ -130,5 +154,8 @@ with tempfile.TemporaryDirectory() as scratch:
             photograph(lab, theme, shots)
         if sys.argv[1:]:
             photograph(lab, "Light", shots, 700)
+    (second := Path(scratch, "second")).mkdir()
+    with lab_in_chromium(second) as lab:
+        photograph_health(lab, shots)
     for name, theme in IN_THE_MANUAL.items():
         shutil.copy(shots / f"{name}-{theme}.png", ROOT / f"docs/images/{name}.png")
