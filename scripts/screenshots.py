@@ -42,7 +42,8 @@ WATCHED = """import torch, imgtoolkit as itk
 from torch import nn
 
 torch.manual_seed(0)
-blocks = [nn.Sequential(nn.Conv2d(c, 16, 3, 2), nn.GroupNorm(4, 16), nn.ReLU()) for c in (3, 16, 16)]
+convs = [nn.Conv2d(c_in, 16, 3, 2) for c_in in (3, 16, 16)]
+blocks = [nn.Sequential(conv, nn.GroupNorm(4, 16), nn.ReLU()) for conv in convs]
 nn.init.constant_(blocks[1][1].bias[:12], -5)  # three quarters of its units are dead
 model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(64, 10))
 learn = itk.Learner(model, itk.sample_data(), seed=0, watch=True, progress=False)

@@ -20,7 +20,7 @@ from ..engine.calibration import brier_scores, fit_temperature
 from ..engine.losses import balancing_weights
 
 # %% ../../nbs/analysis/probe.ipynb #c9c2b216
-_SHRINKAGE = 800  # as many samples' worth of the diagonal; with few samples, twice their number
+_SHRINK_BELOW = 400  # samples; with more, their covariance is trusted more
 _LEAST_VARIANCE = 0.05  # as a share of the mean one
 _BIAS_SCALE = 0.3  # about a feature direction's size, which makes the solver quick
 
@@ -72,15 +72,16 @@ class _Problem:
         solver.step(objective)  # which turns gradients on
         return solution.detach()
 
-    def discriminant(self, used: Tensor, balance: bool) -> Tensor:
+    def discriminant(self, used: Tensor, balance: bool, standardised: bool = False) -> Tensor:
         """The C×(D+1) solution of linear discriminant analysis, for the samples in `used`."""
-        used = used & self.believed
-        units = (self.x.square().mean(dim=0) + _LEAST_VARIANCE / self.x.shape[1]).sqrt()
+        used, usual = used & self.believed, torch.tensor(1 / self.x.shape[1])
+        own = 2 * (self.x.square().mean(dim=0) + _LEAST_VARIANCE * usual)  # shrunk twice as firmly
+        units = (own if standardised else usual).sqrt()
         x, members = self.x[used] / units, F.one_hot(self.targets[used], len(self.weights)).float()
         counts = members.sum(dim=0)
         means = members.T @ x / counts.clamp(min=1)[:, None]
         spread = x - members @ means
-        (n, width), ridge = x.shape, min(2 * len(x) + 1, _SHRINKAGE)
+        (n, width), ridge = x.shape, min(len(x) + 1, _SHRINK_BELOW)
         if n < width:
             along = torch.linalg.solve(spread @ spread.T + ridge * torch.eye(n), spread @ means.T)
             weight = (means - along.T @ spread) * n / ridge
@@ -172,17 +173,23 @@ def _logistic(problem: _Problem, folds: Tensor, used: Tensor, tried: Sequence[fl
 _SHARES, _AS_GOOD, _FEWEST_TO_CHOOSE = (1.0, 0.75, 0.5, 0.25, 0.0), 0.003, 25
 
 
-def _blend(problem: _Problem, first: _Trial, second: _Trial) -> _Trial:
+def _blend(problem: _Problem, first: _Trial, second: _Trial, most: float = 1) -> _Trial:
     first, second = _calibrated(problem, first), _calibrated(problem, second)
-    briers = {share: _brier(problem, first.logits.lerp(second.logits, share)) for share in _SHARES}
-    share = next(x for x in _SHARES if briers[x] <= min(briers.values()) + _AS_GOOD)
+    briers = {x: _brier(problem, first.logits.lerp(second.logits, x)) for x in _SHARES if x <= most}
+    share = next(x for x, brier in briers.items() if brier <= min(briers.values()) + _AS_GOOD)
     return _Trial(*(a.lerp(b, share) for a, b in zip(first, second, strict=True)))
 
 
-def _blended(problem: _Problem, folds: Tensor, used: Tensor, balance: bool, main: int) -> _Trial:
-    each = torch.stack([problem.discriminant(rows, balance) for rows in used])
-    head = _Trial(problem.discriminant(folds >= 0, balance), _held_out(problem, each, folds))
-    n, width = problem.x.shape
+def _blended(
+    problem: _Problem, folds: Tensor, used: Tensor, balance: bool, main: int, are_trained: bool
+) -> _Trial:
+    def discriminant(standardised: bool) -> _Trial:
+        *each, whole = (problem.discriminant(x, balance, standardised) for x in (*used, folds >= 0))
+        return _Trial(whole, _held_out(problem, torch.stack(each), folds))
+
+    (n, width), head = problem.x.shape, discriminant(False)
+    if n >= _FEWEST_TO_CHOOSE:
+        head = _blend(problem, discriminant(True), head)
     if is_plenty := 2 * n >= width:  # of fewer, a loose one learns the detail by heart
         head = _blend(problem, head, _logistic(problem, folds, used, _INVERSE_STRENGTHS))
     if n >= _FEWEST_TO_CHOOSE and (main < width or not is_plenty):
@@ -190,7 +197,8 @@ def _blended(problem: _Problem, folds: Tensor, used: Tensor, balance: bool, main
         firm = _logistic(replace(problem, x=problem.x[:, :main] / scale), folds, used, [_FIRM])
         weight = F.pad(firm.solution[:, :-1] / scale, (0, width - main))
         whole = torch.cat([weight, firm.solution[:, -1:]], dim=1)
-        head = _blend(problem, head, _Trial(whole, firm.logits))
+        # Features that were trained on these labels make the plainest head look flawless.
+        head = _blend(problem, head, _Trial(whole, firm.logits), 0.5 if are_trained else 1)
     return head
 
 # %% ../../nbs/analysis/probe.ipynb #c6789707
@@ -224,12 +232,14 @@ def fit_probe(
     held_folds: int = FOLDS,
     doubts_labels: bool = False,
     main_features: int | None = None,
+    are_trained: bool = False,
 ) -> Probe:
     """The head for N×D `features`, held near the weight and bias in `prior`, or else near zero.
 
     `folds` is each sample's, as from `deal_folds`. Only the first `held_folds` are held out.
     With `doubts_labels`, those that are almost surely wrong are left out, if there are many.
     `main_features` is how many, from the first on, may do better without the others.
+    Features that `are_trained` on these very labels are trusted less in choosing that.
     """
     multi_label, n = targets.ndim == 2, len(features)
     targets = targets.float() if multi_label else targets.long()
@@ -247,11 +257,11 @@ def fit_probe(
         head = _logistic(problem, folds, used, _INVERSE_STRENGTHS)
     else:
         main = main_features or features.shape[1]
-        head = _blended(problem, folds, used, balance, main)
+        head = _blended(problem, folds, used, balance, main, are_trained)
         is_doubted = doubts_labels and held_folds == FOLDS
         if is_doubted and (is_wrong := _surely_wrong(problem, head)).any():
             problem.believed = ~is_wrong  # a discriminant bends to every such label
-            head = _blended(problem, folds, used, balance, main)
+            head = _blended(problem, folds, used, balance, main, are_trained)
     # A prior may have seen the held-out images.
     solution, held_out = head if prior else _calibrated(problem, head)
     learnt = solution[:, :-1] / scale

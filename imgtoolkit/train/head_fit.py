@@ -174,6 +174,7 @@ class HeadLoop(Loop):
                 held_folds=FOLDS if len(features) <= _ALL_FOLDS_UP_TO else 1,
                 doubts_labels=True,
                 main_features=main_features(model),
+                are_trained=afresh,
             )
         )
         # A prior may have seen the folds' images, and features that were just trained have.
