@@ -8,6 +8,7 @@ __all__ = ['check_report_path', 'write_report', 'learner_report', 'classifier_re
 # %% ../../nbs/train/report.ipynb #eb42ac0f
 import json
 import os
+import re
 import shlex
 import time
 from collections.abc import Callable, Mapping
@@ -265,7 +266,7 @@ def learner_report(learn: Assessed, source: Any) -> str:
     sides = (
         f"{len(data.train.indices):,} for training and {len(data.valid.indices):,} for validation"
     )
-    name = "memory" if _source(data).name.startswith("memory-") else _source(data).name
+    name = re.sub(r"^memory-[0-9a-f]{8}$", "memory", _source(data).name)
     about = f"{len(data.classes):,} classes. Of the images in {name}, {sides}."
     about += f" The test set has {len(data.test.indices):,} more." if data.test else ""
     about += f" Files that were left out: {len(data.skipped):,}." * bool(len(data.skipped))
