@@ -92,7 +92,11 @@ class Film:
         strip = Image.new("RGB", (width, height * len(self.frames)))
         for place, frame in enumerate(self.frames):
             strip.paste(frame, (0, place * height))
-        strip = strip.quantize(255, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+        # The commonest colours are kept, or else the pale greys of large areas get a tint.
+        common = sorted(strip.getcolors(1 << 24), reverse=True)[:48]
+        palette = strip.quantize(207, Image.Quantize.MAXCOVERAGE)
+        palette.putpalette([x for _, rgb in common for x in rgb] + palette.getpalette()[: 3 * 207])
+        strip = strip.quantize(palette=palette, dither=Image.Dither.NONE)
         first, *rest = (
             strip.crop((0, top, width, top + height)) for top in range(0, strip.height, height)
         )
