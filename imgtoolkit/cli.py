@@ -127,8 +127,6 @@ def _fast_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
 def _pretrained_recipe(args: argparse.Namespace, options: dict[str, Any]) -> Any:
     if args.lr is not None:
         raise ValueError("--recipe pretrained chooses its own learning rates. Leave out --lr.")
-    if args.run_dir and not args.resume and Path(args.run_dir, "last.pt").expanduser().exists():
-        raise FileExistsError(f"{args.run_dir} holds a run. Pass --resume, or another --run-dir.")
     learn = itk.fine_tune(
         args.folder or itk.sample_data().root,
         *filter(None, [args.model]),
@@ -147,6 +145,8 @@ _RECIPES = {"tour": _tour_recipe, "fast": _fast_recipe, "pretrained": _pretraine
 def _train(args: argparse.Namespace) -> None:
     if args.resume and not args.run_dir:
         raise ValueError("--resume needs --run-dir, the folder of the run to continue.")
+    if args.run_dir and not args.resume and Path(args.run_dir, "last.pt").expanduser().exists():
+        raise FileExistsError(f"{args.run_dir} holds a run. Pass --resume, or another --run-dir.")
     if args.export:  # now, and not after the training
         from imgtoolkit.deploy.classifier import check_export_path
 

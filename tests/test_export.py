@@ -75,7 +75,7 @@ def test_train_predict_and_draw_commands(photos, tmp_path, capsys, recipe):
     ]
     assert main([*command, "--export", model]) == 0
     assert len(pd.read_csv(tmp_path / "run/history.csv")) == 2 and "100%" in capsys.readouterr().err
-    assert main(command) == 1 and "holds another run" in capsys.readouterr().err
+    assert main(command) == 1 and "Pass --resume" in capsys.readouterr().err
     assert main([*command, "--resume"]) == 0 and "train_loss" not in capsys.readouterr().out
 
     assert main(["predict", model, str(folder)]) == 0

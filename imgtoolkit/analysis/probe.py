@@ -31,7 +31,15 @@ class _Problem:
     targets: Tensor  # class numbers, or N×C zeros and ones
     offsets: Tensor  # N×C, added to the logits
     weights: Tensor  # of each class, or of each label's positives
+    folds: Tensor  # of each sample
+    held_folds: int  # how many of those are held out, each in its turn
+    balance: bool = True
     believed: Tensor | bool = True  # the samples that a head learns from, and is judged on
+
+    @property
+    def used(self) -> Tensor:
+        """K×N: the samples that each fold's fit learns from."""
+        return self.folds != torch.arange(self.held_folds)[:, None]
 
     def losses(self, logits: Tensor) -> Tensor:
         """K×N, from K×N×C."""
@@ -72,7 +80,7 @@ class _Problem:
         solver.step(objective)  # which turns gradients on
         return solution.detach()
 
-    def discriminant(self, used: Tensor, balance: bool, standardised: bool = False) -> Tensor:
+    def discriminant(self, used: Tensor, standardised: bool = False) -> Tensor:
         """The C×(D+1) solution of linear discriminant analysis, for the samples in `used`."""
         used, usual = used & self.believed, torch.tensor(1 / self.x.shape[1])
         own = 2 * (self.x.square().mean(dim=0) + _LEAST_VARIANCE * usual)  # shrunk twice as firmly
@@ -87,7 +95,7 @@ class _Problem:
             weight = (means - along.T @ spread) * n / ridge
         else:
             weight = n * torch.linalg.solve(spread.T @ spread + ridge * torch.eye(width), means.T).T
-        priors = counts.clamp(max=1) if balance else counts
+        priors = counts.clamp(max=1) if self.balance else counts
         bias = priors.clamp(min=1e-12).log() - (weight * means).sum(dim=1) / 2
         return torch.cat([weight / units, bias[:, None] / _BIAS_SCALE], dim=1)
 
@@ -133,9 +141,9 @@ class _Trial(NamedTuple):
     logits: Tensor  # of each sample, from the fold that held it out
 
 
-def _held_out(problem: _Problem, solutions: Tensor, folds: Tensor) -> Tensor:
+def _held_out(problem: _Problem, solutions: Tensor) -> Tensor:
     """Each sample's logits from that of K solutions which has not seen it, or else NaN."""
-    held = folds < len(solutions)
+    held = (folds := problem.folds) < len(solutions)
     logits = problem.logits(solutions)[folds * held, torch.arange(len(folds))]
     return torch.where(held[:, None], logits, torch.nan)
 
@@ -156,18 +164,18 @@ def _calibrated(problem: _Problem, trial: _Trial) -> _Trial:
     return _Trial(trial.solution / temperature, trial.logits / temperature)
 
 
-def _logistic(problem: _Problem, folds: Tensor, used: Tensor, tried: Sequence[float]) -> _Trial:
+def _logistic(problem: _Problem, tried: Sequence[float] = _INVERSE_STRENGTHS) -> _Trial:
     """With the best of the `tried` inverse strengths."""
-    solutions = torch.zeros(len(used), len(problem.weights), problem.x.shape[1] + 1)
+    solutions = torch.zeros(problem.held_folds, len(problem.weights), problem.x.shape[1] + 1)
     found: list[tuple[float, Tensor, float, Tensor]] = []
     for inverse_strength in tried:
-        solutions = problem.solve(used, inverse_strength, solutions)
-        brier = _brier(problem, logits := _held_out(problem, solutions, folds))
+        solutions = problem.solve(problem.used, inverse_strength, solutions)
+        brier = _brier(problem, logits := _held_out(problem, solutions))
         if found and brier > 0.998 * found[-1][0]:
             break
         found.append((brier, logits, inverse_strength, solutions.mean(dim=0, keepdim=True)))
     _, logits, inverse_strength, start = found[-1]
-    return _Trial(problem.solve(torch.ones(1, len(folds)), inverse_strength, start)[0], logits)
+    return _Trial(problem.solve(torch.ones(1, len(logits)), inverse_strength, start)[0], logits)
 
 # %% ../../nbs/analysis/probe.ipynb #6e9bce52
 _SHARES, _AS_GOOD, _FEWEST_TO_CHOOSE = (1.0, 0.75, 0.5, 0.25, 0.0), 0.003, 25
@@ -180,25 +188,29 @@ def _blend(problem: _Problem, first: _Trial, second: _Trial, most: float = 1) ->
     return _Trial(*(a.lerp(b, share) for a, b in zip(first, second, strict=True)))
 
 
-def _blended(
-    problem: _Problem, folds: Tensor, used: Tensor, balance: bool, main: int, are_trained: bool
-) -> _Trial:
-    def discriminant(standardised: bool) -> _Trial:
-        *each, whole = (problem.discriminant(x, balance, standardised) for x in (*used, folds >= 0))
-        return _Trial(whole, _held_out(problem, torch.stack(each), folds))
+def _discriminant(problem: _Problem, standardised: bool = False) -> _Trial:
+    everything = problem.folds >= 0
+    *each, whole = (problem.discriminant(x, standardised) for x in (*problem.used, everything))
+    return _Trial(whole, _held_out(problem, torch.stack(each)))
 
-    (n, width), head = problem.x.shape, discriminant(False)
+
+def _firm(problem: _Problem, main: int) -> _Trial:
+    """A firmly regularised logistic regression on the first `main` features."""
+    scale = problem.x[:, :main].square().sum(dim=1).mean().sqrt().clamp(min=1e-12)
+    solution, logits = _logistic(replace(problem, x=problem.x[:, :main] / scale), [_FIRM])
+    weight = F.pad(solution[:, :-1] / scale, (0, problem.x.shape[1] - main))
+    return _Trial(torch.cat([weight, solution[:, -1:]], dim=1), logits)
+
+
+def _blended(problem: _Problem, main: int, are_trained: bool) -> _Trial:
+    (n, width), head = problem.x.shape, _discriminant(problem)
     if n >= _FEWEST_TO_CHOOSE:
-        head = _blend(problem, discriminant(True), head)
+        head = _blend(problem, _discriminant(problem, standardised=True), head)
     if is_plenty := 2 * n >= width:  # of fewer, a loose one learns the detail by heart
-        head = _blend(problem, head, _logistic(problem, folds, used, _INVERSE_STRENGTHS))
+        head = _blend(problem, head, _logistic(problem))
     if n >= _FEWEST_TO_CHOOSE and (main < width or not is_plenty):
-        scale = problem.x[:, :main].square().sum(dim=1).mean().sqrt().clamp(min=1e-12)
-        firm = _logistic(replace(problem, x=problem.x[:, :main] / scale), folds, used, [_FIRM])
-        weight = F.pad(firm.solution[:, :-1] / scale, (0, width - main))
-        whole = torch.cat([weight, firm.solution[:, -1:]], dim=1)
         # Features that were trained on these labels make the plainest head look flawless.
-        head = _blend(problem, head, _Trial(whole, firm.logits), 0.5 if are_trained else 1)
+        head = _blend(problem, head, _firm(problem, main), 0.5 if are_trained else 1)
     return head
 
 # %% ../../nbs/analysis/probe.ipynb #c6789707
@@ -248,20 +260,18 @@ def fit_probe(
     weight, bias = prior or (torch.zeros(n_classes, features.shape[1]), torch.zeros(n_classes))
     mean = features.mean(dim=0)
     scale = (features - mean).square().sum(dim=1).mean().sqrt().clamp(min=1e-12)
-    problem = _Problem(
-        (features - mean) / scale, targets, features @ weight.T + bias, torch.tensor(weights)
-    )
+    x, offsets = (features - mean) / scale, features @ weight.T + bias
     folds = deal_folds(targets, 0) if folds is None else folds
-    used = folds != torch.arange(held_folds)[:, None]
+    problem = _Problem(x, targets, offsets, torch.tensor(weights), folds, held_folds, balance)
     if multi_label or prior or n <= FOLDS:
-        head = _logistic(problem, folds, used, _INVERSE_STRENGTHS)
+        head = _logistic(problem)
     else:
         main = main_features or features.shape[1]
-        head = _blended(problem, folds, used, balance, main, are_trained)
+        head = _blended(problem, main, are_trained)
         is_doubted = doubts_labels and held_folds == FOLDS
         if is_doubted and (is_wrong := _surely_wrong(problem, head)).any():
             problem.believed = ~is_wrong  # a discriminant bends to every such label
-            head = _blended(problem, folds, used, balance, main, are_trained)
+            head = _blended(problem, main, are_trained)
     # A prior may have seen the held-out images.
     solution, held_out = head if prior else _calibrated(problem, head)
     learnt = solution[:, :-1] / scale

@@ -21,6 +21,7 @@ from filelock import SoftFileLock, Timeout
 
 from ..core.files import StrPath, spreadsheet_text
 from ..core.state import state_digest
+from .images.keys import stamp_of
 from .remarks import Remarks, some
 from .sources.corrections_file import FILE_NAME, Entry, Sheet, read_sheet
 from .sources.listing import Labels, Listing, tidy_name
@@ -101,12 +102,9 @@ class Corrections:
     _last_read: list[Any] = field(default_factory=list, init=False, compare=False)  # stamp, digest
 
     @property
-    def stamp(self) -> object:
-        """A value that changes with the file, and is had without reading it."""
-        with suppress(OSError):
-            if facts := self.file and self.file.stat():
-                return facts.st_mtime_ns, facts.st_size, facts.st_ino
-        return None
+    def stamp(self) -> int:
+        """A number that changes with the file, and is had without reading it."""
+        return stamp_of(str(self.file)) if self.file else 0
 
     def are_pending(self, origin: Mapping[str, Any] | None = None) -> bool:
         """Whether the file has other changes than this data got, or the data of this `origin`."""

@@ -74,7 +74,7 @@ class GiveUp(Callback):
                 learn.finish()
 
 # %% ../../nbs/experiments/adapting.ipynb #ed0fb424
-_LR, _FEWEST_STEPS, _LOGIT_STEP, _FASTEST_HEAD = 7e-4, 150, 1.2, 45
+_LR, _FEWEST_STEPS, _LOGIT_STEP, _FASTEST_HEAD = 1.5e-3, 120, 1.2, 20
 
 
 def is_adapting(fit: FitRecord) -> bool:
@@ -118,7 +118,7 @@ def _after_a_stop(learn: Learner, head: Predictions | None) -> str:
 def adapt(learn: Learner, epochs: int | None = None, *, resume: bool = False) -> str:
     """Adapt a Learner whose head is solved, and end on the better model. Says what happened."""
     head = validation_of(learn) if learn.validates else None
-    epochs = epochs or min(10, max(5, math.ceil(_FEWEST_STEPS / learn.steps_per_epoch)))
+    epochs = epochs or min(10, max(4, math.ceil(_FEWEST_STEPS / learn.steps_per_epoch)))
     schedule, watch = one_cycle(_LR, 0.1, momentum=None), [GiveUp(head.accuracy)] if head else []
     learn.optimizer, learn.solve_head, learn.grad_clip = "lora", True, 1.0
     learn.lr_scales = _lr_scales(learn)

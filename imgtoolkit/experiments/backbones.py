@@ -28,8 +28,9 @@ from ..models.processors import PreprocessingError
 
 # %% ../../nbs/experiments/backbones.ipynb #7e8cff1c
 DEFAULT_MODEL = "facebook/dinov2-small"
-_DEFAULT_SIDE, _BATCH_SIZE, _AREA = 168, 16, (0.75, 1.0)
+_DEFAULT_SIDE, _TRAINING_SIDE, _BATCH_SIZE, _AREA = 196, 168, 16, (0.75, 1.0)
 _CROPS = {"resize_mode", "resize_shorter", "crop_pct"}
+_SIZES = {"size", "progressive", "multi_scale"}
 
 
 class Backbone:
@@ -64,6 +65,8 @@ class Backbone:
             del options["area"]
         if self.name == DEFAULT_MODEL:
             options["size"] = _DEFAULT_SIDE
+            if _SIZES.isdisjoint(chosen):
+                options["progressive"] = (_TRAINING_SIDE,)
         return options
 
     def suited(self, data: ImageData) -> ImageData:

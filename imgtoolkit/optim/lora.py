@@ -15,7 +15,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import AdamW, Optimizer
+from torch.optim import Optimizer
+
+from .muon import Muon
 
 # %% ../../nbs/optim/lora.ipynb #74a001c9
 RANK = 8
@@ -56,14 +58,13 @@ def _first_factors(layers: list[Layer]) -> list[Tensor]:
     return factors
 
 
-class LoRA(AdamW):
-    """AdamW on `groups`, and on the factors of an adapter for each of `model`'s frozen layers."""
+class LoRA(Muon):
+    """AdamW on `groups`, and Muon on the factors of an adapter for each frozen layer of `model`."""
 
-    def __init__(self, groups: list[dict[str, Any]], model: nn.Module, **options: Any) -> None:
+    def __init__(self, groups: list[dict[str, Any]], model: nn.Module, lr: float = 1e-3) -> None:
         factors = [nn.Parameter(x) for x in _first_factors(adaptable_layers(model))]
-        super().__init__(
-            [*groups, {"params": factors, "adapters": True, "lr_scale": 1.0}], **options
-        )
+        adapters = {"params": factors, "adapters": True, "lr_scale": 1.0}
+        super().__init__([*(g | {"orthogonal": False} for g in groups), adapters], lr, rounds=5)
 
     def _in_place(self, layers: list[Layer]) -> list[nn.Parameter]:
         """The factors, with their values from `state`, which is what gets saved and loaded."""

@@ -93,9 +93,9 @@ def _named_optimizer(name: str, model: nn.Module, groups: list[dict[str, Any]]) 
             for is_head, params in group_by_key((id(p) in head, p) for p in group["params"]).items()
         )
         return Muon(list(split))
-    fused = all(p.is_cuda for p in model.parameters()) or None
     if name == "lora":
-        return LoRA(groups, model, betas=(0.9, 0.99))
+        return LoRA(groups, model)
+    fused = all(p.is_cuda for p in model.parameters()) or None
     return Ranger(groups) if name == "ranger" else AdamW(groups, betas=(0.9, 0.99), fused=fused)
 
 

@@ -8,7 +8,6 @@ __all__ = ['check_report_path', 'write_report', 'learner_report', 'classifier_re
 # %% ../../nbs/train/report.ipynb #eb42ac0f
 import json
 import os
-import re
 import shlex
 import time
 from collections.abc import Callable, Mapping
@@ -266,7 +265,8 @@ def learner_report(learn: Assessed, source: Any) -> str:
     sides = (
         f"{len(data.train.indices):,} for training and {len(data.valid.indices):,} for validation"
     )
-    name = re.sub(r"^memory-[0-9a-f]{8}$", "memory", _source(data).name)
+    is_on_disk = data.root.is_absolute()
+    name = _source(data).name if is_on_disk else "memory"
     about = f"{len(data.classes):,} classes. Of the images in {name}, {sides}."
     about += f" The test set has {len(data.test.indices):,} more." if data.test else ""
     about += f" Files that were left out: {len(data.skipped):,}." * bool(len(data.skipped))
@@ -280,7 +280,7 @@ def learner_report(learn: Assessed, source: Any) -> str:
         model = _model(engine, found, size, weights_origin(learn.model))
     versions = learn.run.fit.machine if learn.run.fit else libraries()
     sections |= _results(found, data.root) | model | _repeating(_code(learn), versions)
-    return _page("Image classifier" + f": {name}" * (name != "memory"), sections)
+    return _page("Image classifier" + f": {name}" * is_on_disk, sections)
 
 # %% ../../nbs/train/report.ipynb #7c715dfc
 def classifier_report(classifier: Classifier, found: Predictions, file: Path, folder: Path) -> str:
