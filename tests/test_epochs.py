@@ -184,6 +184,13 @@ def test_progressive_sizes_follow_progress(root):
     assert [x.shape[2] for _ in range(2) for x, _ in data.train] == [8, 12, 16, 24]
 
 
+@pytest.mark.filterwarnings("error:Progressive")
+def test_a_single_training_size_needs_no_length(root):
+    data = itk.ImageData.from_folder(root, size=24, batch_size=22, progressive=[16])
+    assert {x.shape[2] for _ in range(2) for x, _ in data.train} == {16}
+    assert {x.shape[2] for x, _ in data.valid} == {24}
+
+
 @given(n=st.integers(1, 40), share=st.floats(0, 1), saved_at=st.integers(0, 9))
 def test_chunks_lose_nothing_repeat_nothing_and_resume(n, share, saved_at):
     size = max(1, round(share * n))

@@ -122,7 +122,7 @@ def fine_tune(
         run_dir: A folder for the run. A second call takes up what is saved there.
         unfreeze: Whether to adapt the network after the head, with LoRA. "auto" does unless the
             head leaves little to gain. It is undone if it validates worse.
-        epochs: Of that second stage. By default 5 to 10, more for fewer images.
+        epochs: Of that second stage. By default 4 to 10, more for fewer images.
         data_options: For a path: options of its `ImageData`, in place of the model's.
         precision, progress, device: As for `Learner`.
 

@@ -201,13 +201,15 @@ class ImageLoader(EpochCounter):
         return len(self._steps([0]))
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        if self.training and self.options.progressive is not None and self.epochs is None:
+        sizes = self.options.progressive
+        epochs = self.epochs or (1 if isinstance(sizes, Sequence) and len(sizes) == 1 else None)
+        if self.training and sizes is not None and epochs is None:
             warnings.warn(
                 "Progressive resizing is off until the loader knows the length of the run: "
                 "call set_epoch(0, epochs=...). A Learner does that itself.",
                 stacklevel=2,
             )
-        pairs = ((batch.x, batch.y) for batch in self.batches(self.epoch, epochs=self.epochs))
+        pairs = ((batch.x, batch.y) for batch in self.batches(self.epoch, epochs=epochs))
         return self._counted(pairs, len(self))
 
     def batches(
