@@ -3212,6 +3212,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'imgtoolkit/experiments/compare.py'),
                                                 'imgtoolkit.experiments.compare._seed_list': ( 'experiments/compare.html#_seed_list',
                                                                                                'imgtoolkit/experiments/compare.py'),
+                                                'imgtoolkit.experiments.compare._takes_a_peak': ( 'experiments/compare.html#_takes_a_peak',
+                                                                                                  'imgtoolkit/experiments/compare.py'),
                                                 'imgtoolkit.experiments.compare._trained': ( 'experiments/compare.html#_trained',
                                                                                              'imgtoolkit/experiments/compare.py'),
                                                 'imgtoolkit.experiments.compare.compare': ( 'experiments/compare.html#compare',

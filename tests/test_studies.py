@@ -147,3 +147,9 @@ def test_seeds_that_tie_on_one_image_settle_nothing():
     result = itk.Comparison(frame, frame, "accuracy", {}, runs={("a", 0): run})
     assert result.summary["verdict"].tolist() == ["baseline", "within noise"]
     assert result.plot().axes[1].get_xlim()[1] <= 1.02
+
+
+@pytest.mark.parametrize("shape", [itk.one_cycle, lambda peak: itk.one_cycle(peak, 0.1)])
+def test_a_schedule_without_its_peak_is_refused(shape):
+    with pytest.raises(TypeError, match="no peak"):
+        itk.compare({"only": point_learner}, 1, shape)

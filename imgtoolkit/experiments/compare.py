@@ -38,7 +38,7 @@ from .peaks import best_of, beyond_the_edge, grid_around, search
 from .run import Run
 from ..optim.plans import ScheduleChoice, is_scheduler_factory
 from ..optim.schedule_code import with_peak
-from ..optim.schedules import Schedule, as_schedule, cosine, flat_then_cosine, one_cycle
+from ..optim.schedules import Schedule, as_schedule, flat_then_cosine
 from ..train.callbacks.base import Callback, LearnerView
 from ..train.fit import DivergenceError
 from ..train.learner import Learner
@@ -107,14 +107,17 @@ def _seed_list(seeds: int | Sequence[int]) -> list[int]:
     return [int(seed) for seed in listed]
 
 
+def _takes_a_peak(shape: Any) -> bool:
+    return callable(shape) and not is_scheduler_factory(shape) and isinstance(shape(0.5), Schedule)
+
+
 def _at_peak(shape: Any, lr: float | None) -> ScheduleChoice:
     """`shape` is a schedule, or a function from a peak to one, such as `one_cycle`."""
     if lr is None:
         return cast(ScheduleChoice, shape)
     if isinstance(shape, LRScheduler) or is_scheduler_factory(shape):
         raise TypeError("lr= scales a schedule such as itk.one_cycle(1), and no torch scheduler.")
-    is_family = callable(shape) and isinstance(shape(1.0), Schedule)
-    return cast(Schedule, shape(lr)) if is_family else with_peak(as_schedule(shape), lr)
+    return cast(Schedule, shape(lr)) if _takes_a_peak(shape) else with_peak(as_schedule(shape), lr)
 
 
 _FIRST_TUNING_SEED = 1_000_000
@@ -370,8 +373,7 @@ def compare(
         raise TypeError("compare needs a schedule, or lr='find'.")
     schedule = flat_then_cosine(1.0) if schedule is None else schedule
     schedules = schedule if isinstance(schedule, Mapping) else dict.fromkeys(variants, schedule)
-    families: list[object] = [one_cycle, flat_then_cosine, cosine]
-    if lr is None and any(shape in families for shape in schedules.values()):
+    if lr is None and any(map(_takes_a_peak, schedules.values())):
         raise TypeError("The schedule has no peak. Pass lr='find', or one as in one_cycle(1e-3).")
     if not variants or set(schedules) != set(variants):
         raise ValueError(
