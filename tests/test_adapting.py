@@ -216,6 +216,11 @@ def test_fine_tune_says_what_each_score_was_measured_on(weights, tmp_path, capsy
     assert f"Against old.safetensors: {expected}" in capsys.readouterr().out
     assert expected.count == len(new.data.valid.indices)
 
+    other = {"size": 24, "mean": (0.9,) * 3}  # on which the old model must not be judged
+    new = itk.fine_tune(more, file, unfreeze=False, device="cpu", data_options=other)
+    expected = new.predict().against(itk.load_classifier(file).evaluate(more))
+    assert f"Against old.safetensors: {expected}" in capsys.readouterr().out
+
 
 def test_near_twins_are_scored_apart(tmp_path):
     from imgtoolkit.train.assessment import assess

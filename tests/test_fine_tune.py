@@ -287,3 +287,14 @@ def test_an_audit_finds_wrong_labels_and_copies_in_every_split_and_changes_nothi
     assert torch.equal(torch.get_rng_state(), state) and same_weights(
         learn.model, random_features()
     )
+
+
+def test_the_default_model_trains_on_safely_and_keeps_its_sizes_through_an_export(tmp_path):
+    folder = garments(tmp_path / "photos", {"coat": 14, "pullover": 14, "shirt": 14})
+    learn = itk.fine_tune(folder, unfreeze=False, progress=False, device="cpu")
+    assert "196×196 px (training starts at 168×168)" in repr(learn.data)
+    file, solved = learn.export(tmp_path / "model.safetensors"), learn.run.scores["valid_loss"]
+    learn.fit(1)
+    assert learn.run.scores["valid_loss"] < solved + 0.3
+    again = itk.fine_tune(folder, file, unfreeze=False, progress=False, device="cpu")
+    assert repr(again.data) == repr(learn.data)

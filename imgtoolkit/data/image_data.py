@@ -743,11 +743,15 @@ class ImageData:
 
     def __repr__(self) -> str:
         tests = len(self._test_listing.paths)
+        size, first = (
+            "×".join(map(str, x))
+            for x in (as_height_width(self.options.size), self.options.size_at(0))
+        )
         return (
             f"ImageData: {len(self.train.indices):,} training and {len(self.valid.indices):,} "
             f"validation images, {f'{tests:,} for testing, ' if tests else ''}"
             f"{len(self.classes):,} classes, "
-            f"{'×'.join(map(str, as_height_width(self.options.size)))} px, "
+            f"{size} px{f' (training starts at {first})' * (first != size)}, "
             f"batches of {self.batch_size}, {self.train.runs_on}"
         )
 

@@ -23,7 +23,6 @@ from ..core.distributed import join_process_group
 from ..core.files import StrPath
 from ..core.rng import preserve_rng
 from ..data.image_data import ImageData, open_path
-from ..data.images.store import ImageStore
 from ..data.loading.loader import ImageLoader
 from ..data.loading.options import PipelineOptions
 from ..data.settings import read_options
@@ -57,11 +56,6 @@ def _before_adapting(learn: Learner) -> Learner:
         with warnings.catch_warnings(action="ignore"):  # of the copy
             learn.undo()
     return learn
-
-
-def _reloaded(loader: ImageLoader, options: PipelineOptions) -> ImageLoader:
-    store = ImageStore(loader.store.images, options.colors, options.cached_side)
-    return replace(loader, store=store, options=options, batch_size=32)
 
 
 def _pretrained(data: ImageData, name: StrPath) -> tuple[Engine, PipelineOptions]:
@@ -147,7 +141,10 @@ def audit(
             engine = Engine(learn.model, learn.device, learn.precision)
         else:
             engine, options = _pretrained(data, model or DEFAULT_MODEL)
-            loaders = {split: _reloaded(loader, options) for split, loader in loaders.items()}
+            loaders = {
+                split: replace(loader._prepared_with(options), batch_size=32)  # noqa: SLF001
+                for split, loader in loaders.items()
+            }
         with learn.evaluating() if learn and engine.model is learn.model else nullcontext():
             features = _features(engine, loaders, data.root, progress, on_progress)
     findings = label_findings(images, features, data, seed, main_features(engine.model))

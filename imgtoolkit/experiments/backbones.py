@@ -46,10 +46,14 @@ class Backbone:
 
         Weights that state none will do if the normalisation is among those.
         """
+        sizes = {"progressive": (_TRAINING_SIDE,)} if _SIZES.isdisjoint(chosen) else {}
         if self.export:
             is_whole = self.export.options.get("resize_mode") == "squash"
             area = {"area": _AREA} if is_whole and "pad_crop" not in chosen else {}
-            return self.export.options | area | {"batch_size": _BATCH_SIZE}
+            origin = (self.export.card["architecture"] or {}).get("origin") or {}
+            is_usual = as_height_width(self.export.options["size"]) == (_DEFAULT_SIDE,) * 2
+            sizes = sizes if is_usual and origin.get("name") == DEFAULT_MODEL else {}
+            return self.export.options | area | sizes | {"batch_size": _BATCH_SIZE}
         options: dict[str, Any] = {"size": 224, "area": _AREA, "batch_size": _BATCH_SIZE}
         try:
             options |= pretrained_options(self.name)
@@ -64,9 +68,7 @@ class Backbone:
         if "pad_crop" in chosen:
             del options["area"]
         if self.name == DEFAULT_MODEL:
-            options["size"] = _DEFAULT_SIDE
-            if _SIZES.isdisjoint(chosen):
-                options["progressive"] = (_TRAINING_SIDE,)
+            options |= {"size": _DEFAULT_SIDE} | sizes
         return options
 
     def suited(self, data: ImageData) -> ImageData:

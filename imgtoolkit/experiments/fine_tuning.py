@@ -21,21 +21,27 @@ from ..core.rng import preserve_rng, seed_everything
 from ..core.state import state_digest
 from ..data.image_data import ImageData, open_path
 from ..data.remarks import some, warn
+from ..data.settings import read_options
+from ..deploy.weights_file import Export
 from ..engine.predictions import Predictions
 from .adapting import adapt, earlier_try, has_room_to_gain
 from .backbones import DEFAULT_MODEL, Backbone
-from ..models.heads import layer_groups, layerwise_lr_scales
+from ..models.heads import head_weights, layer_groups, layerwise_lr_scales
 from ..train.assessment import assess, validation_of
 from ..train.learner import Learner
 from ..train.resume import ResumeError
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #fe94ba4d
+_NARROW_HEAD = 50  # features
+
+
 def _lr_scales(model: nn.Module) -> dict[str, float]:
-    """For a peak of 1e-3, of which the body gets a small part: it must not outrun its head."""
+    """For a peak of 1e-3, of which the body gets a small part."""
     scales, heads = layerwise_lr_scales(model, 0.1), layer_groups(model)[-1]
     body = 0.5 if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()) else 0.03
+    head = min(1, _NARROW_HEAD / head_weights(model)[0].shape[1])
     return {
-        prefix: scale if f"{heads[0]}.".startswith(f"{prefix}.") else float(f"{scale * body:.3g}")
+        prefix: float(f"{scale * (head if f'{heads[0]}.'.startswith(f'{prefix}.') else body):.3g}")
         for prefix, scale in scales.items()
     }
 
@@ -66,12 +72,12 @@ def _second_stage(learn: Learner, known: list[str], epochs: int | None, is_asked
         raise _other_run(learn.run_dir, error) from None
 
 
-def _earlier_answers(learn: Learner, known: list[str]) -> Predictions | None:
+def _earlier_answers(learn: Learner, export: Export) -> Predictions | None:
     """Those of the export that it starts from, where that knows the class and not the image."""
-    if not (known and learn.validates and len(learn.data.valid.indices)) or learn.data.multi_label:
+    if not (learn.validates and len(learn.data.valid.indices)) or learn.data.multi_label:
         return None
-    found = validation_of(learn)
-    is_known = torch.tensor([name in known for name in found.classes])
+    found = validation_of(learn, read_options(export.options)[1])  # as it was shipped
+    is_known = torch.tensor([name in export.classes for name in found.classes])
     found.logits[:, ~is_known] = -math.inf
     rows = is_known[found.true_labels()] & torch.tensor(
         [p not in found.leaked for p in found.paths or ()]
@@ -174,7 +180,7 @@ def fine_tune(
     for note in notes + [note for note in learn.data.notes if note not in data.notes]:
         say(note)
     known = backbone.export.classes if backbone.export else []
-    earlier = _earlier_answers(learn, known) if progress else None
+    earlier = _earlier_answers(learn, backbone.export) if progress and backbone.export else None
     try:
         learn.fit_head(resume="strict" if run_dir else False)
     except ResumeError as error:

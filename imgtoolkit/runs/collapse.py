@@ -116,5 +116,8 @@ class CollapseWatch:
             is_lost = now < min((was + chance) / 2, was - 0.1)
         else:
             is_lost = now > was + abs(was) + 0.5
-        change = f"is far worse than it began: {name} went from {was:.3g} to {now:.3g}"
-        return self._collapse(change, -math.inf) if is_lost else None
+        if not is_lost:
+            return None
+        first, then = (self.history.scores(row).texts()[name] for row in (self.first_epoch - 1, -1))
+        change = f"is far worse than it began: {name} went from {first} to {then}"
+        return self._collapse(change, -math.inf)

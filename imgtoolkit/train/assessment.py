@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..data.image_data import ImageData
 from ..data.loading.loader import ImageLoader
+from ..data.loading.options import PipelineOptions
 from ..engine.embeddings import embed
 from ..engine.engine import Engine
 from ..engine.familiarity import FEWEST_UNSEEN
@@ -51,14 +52,13 @@ def features_of(learn: Assessed, loader: ImageLoader) -> Tensor:
         return embed(engine, loader, learn.data.root, progress=bool(learn.progress))
 
 
-def validation_of(learn: Assessed) -> Predictions:
-    """What the model says of the validation images, by their features."""
+def validation_of(learn: Assessed, options: PipelineOptions | None = None) -> Predictions:
+    """What the model says of the validation images, prepared with `options` or the data's own."""
     data: ImageData = learn.data
+    valid = data.valid._prepared_with(options) if options else data.valid  # noqa: SLF001
     weight, bias = (x.float().cpu() for x in head_weights(learn.model))
     return Predictions(
-        by_class(
-            F.linear(features_of(learn, valid := data.valid), weight, bias), len(data.classes)
-        ),
+        by_class(F.linear(features_of(learn, valid), weight, bias), len(data.classes)),
         valid.targets(valid.indices),
         data.classes,
         [*valid.paths],

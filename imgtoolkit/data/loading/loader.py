@@ -197,6 +197,11 @@ class ImageLoader(EpochCounter):
             drop_last=self.options.drop_last,
         )
 
+    def _prepared_with(self, options: PipelineOptions) -> "ImageLoader":
+        """The same images, as another model expects them."""
+        store = ImageStore(self.store.images, options.colors, options.cached_side)
+        return replace(self, store=store, options=options)
+
     def __len__(self) -> int:
         return len(self._steps([0]))
 
