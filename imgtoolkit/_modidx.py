@@ -3130,6 +3130,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'imgtoolkit/experiments/adapting.py'),
                                                  'imgtoolkit.experiments.adapting._lr_scales': ( 'experiments/adapting.html#_lr_scales',
                                                                                                  'imgtoolkit/experiments/adapting.py'),
+                                                 'imgtoolkit.experiments.adapting._peak': ( 'experiments/adapting.html#_peak',
+                                                                                            'imgtoolkit/experiments/adapting.py'),
                                                  'imgtoolkit.experiments.adapting._squared_errors': ( 'experiments/adapting.html#_squared_errors',
                                                                                                       'imgtoolkit/experiments/adapting.py'),
                                                  'imgtoolkit.experiments.adapting._take_back': ( 'experiments/adapting.html#_take_back',

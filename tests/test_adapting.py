@@ -286,3 +286,19 @@ def test_the_right_labels_of_a_few_hard_images_are_not_doubted(each):
         x += 2.5 * nn.functional.one_hot(labels, 400)
         plain, doubting = (fit_probe(x, labels, 6, doubts_labels=flag) for flag in (False, True))
         assert torch.equal(plain.weight, doubting.weight)
+
+
+def test_a_backbone_with_large_weights_is_adapted_as_far(folder):
+    def change(factor):
+        first = (learn := learner(folder)).model[0][0]
+        first.weight *= factor
+        learn.model[0][4].weight *= factor
+        learn.model[0][1].weight /= factor**2  # about the same function as before
+        before = first.weight.clone()
+        learn.fit_head()
+        adapting.adapt(learn, 2)
+        if learn.run.undone:
+            learn.redo()
+        return (first.weight - before).norm() / before.norm()
+
+    assert change(16) > change(1) / 3

@@ -8,10 +8,11 @@ __all__ = ['has_room_to_gain', 'gain_in_errors', 'GiveUp', 'is_adapting', 'earli
 # %% ../../nbs/experiments/adapting.ipynb #feaf31d7
 import glob
 import math
+import statistics
 import warnings
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..analysis.label_noise import chance_of_a_wrong_label
 from ..analysis.probe import deal_folds, fit_probe
@@ -21,6 +22,7 @@ from ..engine.intervals import interval
 from ..engine.metrics import right_rows
 from ..engine.predictions import Predictions
 from ..models.heads import find_heads, main_features
+from ..optim.lora import adaptable_layers
 from ..optim.schedules import one_cycle
 from ..runs.tree import FitRecord
 from ..train.assessment import features_of, validation_of
@@ -74,7 +76,13 @@ class GiveUp(Callback):
                 learn.finish()
 
 # %% ../../nbs/experiments/adapting.ipynb #ed0fb424
-_LR, _FEWEST_STEPS, _LOGIT_STEP, _FASTEST_HEAD = 1.5e-3, 120, 1.2, 20
+_LR, _USUAL_WEIGHT, _FEWEST_STEPS, _LOGIT_STEP, _FASTEST_HEAD = 1.5e-3, 0.016, 120, 1.2, 0.03
+
+
+def _peak(model: nn.Module) -> float:
+    sizes = [float(x.weight.detach().square().mean().sqrt()) for x in adaptable_layers(model)]
+    ratio = statistics.median(sizes or [0]) / _USUAL_WEIGHT or 1
+    return math.ldexp(_LR, round(0.7 * math.log2(ratio)))  # coarse, so that machines agree
 
 
 def is_adapting(fit: FitRecord) -> bool:
@@ -88,12 +96,12 @@ def earlier_try(learn: Learner) -> FitRecord | None:
     return next(filter(is_adapting, after), None)
 
 
-def _lr_scales(learn: Learner) -> dict[str, float]:
+def _lr_scales(learn: Learner, lr: float) -> dict[str, float]:
     if earlier := earlier_try(learn):  # which another machine might round otherwise
         return dict(earlier.start.parts.options["lr_scales"])
     features = features_of(learn, learn.data.train)
     spread = float((features - features.mean(dim=0)).abs().sum(dim=1).mean())
-    scale = round(min(_FASTEST_HEAD, _LOGIT_STEP / (_LR * spread + 1e-9)), 2)
+    scale = round(min(_FASTEST_HEAD, _LOGIT_STEP / (spread + 1e-9)) / lr, 2)
     heads = dict.fromkeys(map(glob.escape, find_heads(learn.model)), scale)
     return heads | dict(learn.lr_scales) | heads  # the first pattern that fits counts
 
@@ -119,9 +127,10 @@ def adapt(learn: Learner, epochs: int | None = None, *, resume: bool = False) ->
     """Adapt a Learner whose head is solved, and end on the better model. Says what happened."""
     head = validation_of(learn) if learn.validates else None
     epochs = epochs or min(10, max(4, math.ceil(_FEWEST_STEPS / learn.steps_per_epoch)))
-    schedule, watch = one_cycle(_LR, 0.1, momentum=None), [GiveUp(head.accuracy)] if head else []
+    lr = _peak(learn.model)
+    schedule, watch = one_cycle(lr, 0.1, momentum=None), [GiveUp(head.accuracy)] if head else []
     learn.optimizer, learn.solve_head, learn.grad_clip = "lora", True, 1.0
-    learn.lr_scales = _lr_scales(learn)
+    learn.lr_scales = _lr_scales(learn, lr)
     fits = len(learn.run.fits)
     with warnings.catch_warnings():  # of what the verdict deals with
         warnings.filterwarnings("ignore", "This fit (has collapsed|is finished)|The weights have")
