@@ -80,7 +80,8 @@ _LR, _USUAL_WEIGHT, _FEWEST_STEPS, _LOGIT_STEP, _FASTEST_HEAD = 1.5e-3, 0.016, 1
 
 
 def _peak(model: nn.Module) -> float:
-    sizes = [float(x.weight.detach().square().mean().sqrt()) for x in adaptable_layers(model)]
+    frozen = (x.weight for x in adaptable_layers(model) if not x.weight.requires_grad)
+    sizes = [float(weight.square().mean().sqrt()) for weight in frozen]
     ratio = statistics.median(sizes or [0]) / _USUAL_WEIGHT or 1
     return math.ldexp(_LR, round(0.7 * math.log2(ratio)))  # coarse, so that machines agree
 
