@@ -13,8 +13,9 @@ test: check-export
 	$(MAKE) -j 2 lint test-notebooks
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-# pytest runs the tour, in a browser.
+# pytest runs the tour, in a browser. nbdev's workers end without deleting their temporary folders.
 test-notebooks: .venv/.dev
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && TMPDIR=$$scratch \
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --timing --skip-file-re '^[_.]|^index\.'
 
 lint: .venv/.dev
