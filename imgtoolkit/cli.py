@@ -143,13 +143,15 @@ _RECIPES = {"tour": _tour_recipe, "fast": _fast_recipe, "pretrained": _pretraine
 
 
 def _train(args: argparse.Namespace) -> None:
+    from imgtoolkit.deploy.classifier import check_export_path
+    from imgtoolkit.runs.reading import read_record
+
     if args.resume and not args.run_dir:
         raise ValueError("--resume needs --run-dir, the folder of the run to continue.")
-    if args.run_dir and not args.resume and Path(args.run_dir, "last.pt").expanduser().exists():
+    saved = args.run_dir and read_record(Path(args.run_dir).expanduser())
+    if saved and saved.records and not args.resume:
         raise FileExistsError(f"{args.run_dir} holds a run. Pass --resume, or another --run-dir.")
     if args.export:  # now, and not after the training
-        from imgtoolkit.deploy.classifier import check_export_path
-
         check_export_path(Path(args.export).expanduser())
     given = {name: getattr(args, name) for name in ("size", "batch_size", "device")}
     options = {name: value for name, value in given.items() if value is not None}

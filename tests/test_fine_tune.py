@@ -153,9 +153,9 @@ def test_the_better_stage_is_kept_and_a_second_call_repeats_nothing(export, tmp_
     classes = ["coat", "pullover", "sneaker", "ankle boot", "dress"] if pays else GARMENTS[1:]
     root = garments(tmp_path / "photos", dict.fromkeys(classes, 100 if pays else 10))
 
-    def call():
+    def call(epochs=8):
         with pytest.warns(itk.DataWarning, match="knows"):
-            return itk.fine_tune(root, export, run_dir=tmp_path / "run", epochs=8, **QUIET)
+            return itk.fine_tune(root, export, run_dir=tmp_path / "run", epochs=epochs, **QUIET)
 
     learn = call()
     accuracies = learn.history.frame["accuracy"]
@@ -165,6 +165,12 @@ def test_the_better_stage_is_kept_and_a_second_call_repeats_nothing(export, tmp_
         assert same_weights(again.model, learn.model) and len(again.run.records) == 2
         assert again.temperature == learn.temperature != 1
         assert again.solve_head == pays and not next(again.model.parameters()).requires_grad
+    if pays:
+        with pytest.raises(ValueError, match="epochs"):
+            call(2)
+    else:
+        for _ in range(2):
+            assert [fit.epochs for fit in call(2).run.records] == [1, 8, 2]
 
 
 @pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")

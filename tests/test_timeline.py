@@ -447,6 +447,15 @@ def test_a_branch_from_before_a_collapse_has_nothing_of_what_came_later():
     assert code == learn.code and "calibrate" not in code
 
 
+def test_code_says_that_a_calibration_on_other_images_is_not_captured(tmp_path):
+    (learn := learner(tmp_path)).fit(1, 0.05)
+    learn.calibrate(learn.train)
+    for code in (learn.code, itk.Run.open(tmp_path).code):
+        assert "# Not captured: learn.calibrate" in code and "learn.calibrate()" not in code
+    learn.calibrate()
+    assert itk.Run.open(tmp_path).code.endswith("\nlearn.calibrate()\n")
+
+
 def test_weights_that_were_edited_by_hand_come_back_after_a_move():
     learn = point_learner()
     learn.fit(2, 0.01)

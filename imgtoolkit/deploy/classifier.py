@@ -57,7 +57,7 @@ from ..engine.intervals import Scores
 from ..engine.labels import renumbered
 from ..engine.losses import ClassificationLoss
 from ..engine.predictions import Predictions
-from ..models.architectures import weights_origin
+from ..models.pretrained import weights_origin
 
 # %% ../../nbs/deploy/classifier.ipynb #ec48cc89
 def check_export_path(path: Path) -> None:

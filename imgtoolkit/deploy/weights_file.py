@@ -92,6 +92,12 @@ class Export:
         """The short digests of its training images. Files before version 3 have none."""
         return unpacked_digests(self.card)
 
+    @property
+    def backbone(self) -> str | None:
+        """The name of the pretrained weights that it began as, if that is on record."""
+        name: str | None = (self.card.get("origin") or {}).get("name")
+        return name
+
     def warn_if_unrecorded(self, data: ImageData | None) -> None:
         """Say so, if it cannot keep its training images out of the validation of `data`."""
         if self.card["version"] < 3 and data and data.has_free_split:

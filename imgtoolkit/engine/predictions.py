@@ -19,7 +19,7 @@ from torch import Tensor
 from ..core.arguments import check_number
 from ..data.loading.loader import ImageLoader
 from .calibration import calibration_error, reliability
-from .intervals import Difference, interval, score_text
+from .intervals import Difference, interval, mean_text, score_text
 from .metrics import class_counts, class_scores, in_chunks, right_rows
 from ..viz.text import as_text_block, table_html, text_html
 
@@ -132,7 +132,7 @@ class Predictions:
         present = self.per_class.query("support > 0")
         if self.multi_label or present["support"].max() < _IMBALANCED * present["support"].min():
             return ""
-        return f"mean recall by class {present['recall'].mean():.1%}"
+        return f"mean recall by class {mean_text([*present['recall']], [*present['support']])}"
 
     def accuracy_text(self) -> str:
         """The accuracy with its count and its interval, and whatever else it must be read with."""

@@ -91,10 +91,10 @@ def is_adapting(fit: FitRecord) -> bool:
     return fit.start.parts.optimizer == "lora" and bool(fit.start.parts.options.get("solve_head"))
 
 
-def earlier_try(learn: Learner) -> FitRecord | None:
-    """The first such stage on record that follows the Learner's last fit."""
+def earlier_try(learn: Learner, epochs: int | None = None) -> FitRecord | None:
+    """The first such stage on record that follows the Learner's last fit, and has any `epochs`."""
     after = (fit for fit in learn.run.records if fit.parent == learn.run.fits[-1].number)
-    return next(filter(is_adapting, after), None)
+    return next((x for x in after if is_adapting(x) and epochs in (None, x.plans[0].epochs)), None)
 
 
 def _lr_scales(learn: Learner, lr: float) -> dict[str, float]:

@@ -20,10 +20,14 @@ from ..data.loading.samplers import Size, as_height_width
 from ..data.remarks import some, warn
 from ..deploy.weights_file import read_export
 from ..engine.leaks import note_trained
-from ..models.architectures import note_origin, weights_origin
 from ..models.heads import find_heads, replace_head
 from ..models.hugging_face import TransformersClassifier
-from ..models.pretrained import pretrained_model, pretrained_options
+from imgtoolkit.models.pretrained import (
+    note_origin,
+    pretrained_model,
+    pretrained_options,
+    weights_origin,
+)
 from ..models.processors import PreprocessingError
 
 # %% ../../nbs/experiments/backbones.ipynb #7e8cff1c
@@ -41,20 +45,10 @@ class Backbone:
         is_file = path.is_file() or path.suffix in (".safetensors", ".onnx")
         self.name, self.export = name, read_export(path) if is_file else None
 
-    def options(self, chosen: Collection[str] = ()) -> dict[str, Any]:
-        """Keywords for an `ImageData`, which go with those that the user has `chosen`.
-
-        Weights that state none will do if the normalisation is among those.
-        """
-        sizes = {"progressive": (_TRAINING_SIDE,)} if _SIZES.isdisjoint(chosen) else {}
+    def _preprocessing(self, chosen: Collection[str]) -> dict[str, Any]:
         if self.export:
-            is_whole = self.export.options.get("resize_mode") == "squash"
-            area = {"area": _AREA} if is_whole and "pad_crop" not in chosen else {}
-            origin = (self.export.card["architecture"] or {}).get("origin") or {}
-            is_usual = as_height_width(self.export.options["size"]) == (_DEFAULT_SIDE,) * 2
-            sizes = sizes if is_usual and origin.get("name") == DEFAULT_MODEL else {}
-            return self.export.options | area | sizes | {"batch_size": _BATCH_SIZE}
-        options: dict[str, Any] = {"size": 224, "area": _AREA, "batch_size": _BATCH_SIZE}
+            return self.export.options
+        options: dict[str, Any] = {"size": 224}
         try:
             options |= pretrained_options(self.name)
         except PreprocessingError:
@@ -65,10 +59,21 @@ class Backbone:
             options.pop("resize_mode", None)
         if _CROPS.isdisjoint(chosen):
             options |= {"resize_mode": "squash", "crop_pct": None}
-        if "pad_crop" in chosen:
-            del options["area"]
-        if self.name == DEFAULT_MODEL:
-            options |= {"size": _DEFAULT_SIDE} | sizes
+        return options | ({"size": _DEFAULT_SIDE} if self.name == DEFAULT_MODEL else {})
+
+    def options(self, chosen: Collection[str] = ()) -> dict[str, Any]:
+        """Keywords for an `ImageData`, which go with those that the user has `chosen`.
+
+        Weights that state none will do if the normalisation is among those.
+        """
+        options = self._preprocessing(chosen) | {"batch_size": _BATCH_SIZE}
+        was_cropped = self.export and options.get("resize_mode") != "squash"
+        if not (was_cropped or "pad_crop" in chosen):
+            options["area"] = _AREA
+        weights = self.export.backbone if self.export else self.name
+        is_usual = as_height_width(options["size"]) == (_DEFAULT_SIDE, _DEFAULT_SIDE)
+        if weights == DEFAULT_MODEL and is_usual and _SIZES.isdisjoint(chosen):
+            options["progressive"] = (_TRAINING_SIDE,)
         return options
 
     def suited(self, data: ImageData) -> ImageData:
@@ -87,14 +92,10 @@ class Backbone:
         kept = chosen | _CROPS if _CROPS & chosen else chosen
         changes = {name: value for name, value in wanted.items() if name not in kept}
         data = data._with_options(**{"batch_size": data.batch_size} | changes)  # noqa: SLF001
-        if 2 * min(as_height_width(data.options.size)) < min(
-            as_height_width(size := wanted["size"])
-        ):
+        size, (mean, std) = wanted["size"], data.stats
+        if 2 * min(as_height_width(data.options.size)) < min(as_height_width(size)):
             warn(f"{self.name} does far better on larger images. Open the data with {size=}.")
-        mean, std = (
-            tuple(wanted.get("mean", data.stats[0])),
-            tuple(wanted.get("std", data.stats[1])),
-        )
+        mean, std = tuple(wanted.get("mean", mean)), tuple(wanted.get("std", std))
         if not np.allclose(data.stats, (mean, std), atol=0.02):
             warn(f"{self.name} expects another normalisation. Open the data with {mean=}, {std=}.")
         return data

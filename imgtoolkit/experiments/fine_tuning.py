@@ -60,8 +60,9 @@ def _second_stage(learn: Learner, known: list[str], epochs: int | None, is_asked
     """Adapt the network, or say why not."""
     run = learn.run
     kept = {fit.number for fit in run.fits_at(run.tree.head)}
-    if (tried := earlier_try(learn)) and tried.number not in kept and tried.status != "stopped":
-        return "Adapting was tried in this run, and undone."
+    tried = earlier_try(learn, epochs)
+    if tried and tried.number not in kept and tried.status != "stopped":
+        return "Adapting was tried in this run, and undone. Another number of epochs= tries again."
     if not (is_asked or tried):
         why = "the run went on without" if run.is_behind else _why_not_adapt(learn, known)
         if why:

@@ -113,5 +113,8 @@ def run_code(fits: Sequence[FitRecord], has_folder: bool) -> str:
         lines += ["if learn.run.fits:", "    learn.run_dir = None  # keep the saved run as it is"]
     for before, fit in zip([None, *fits], fits, strict=False):
         lines += [*_between(before, fit), *_calls(fit)]
-        lines += ["learn.calibrate()"] * fit.calibrated
+        if isinstance(fit.calibrated, str):
+            lines.append(f"# Not captured: learn.calibrate, on {fit.calibrated}.")
+        elif fit.calibrated:
+            lines.append("learn.calibrate()")
     return "\n".join(lines) + "\n"

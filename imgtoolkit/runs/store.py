@@ -440,13 +440,14 @@ class RunStore:
             self.record.chunks.append({"weights": weights, "familiarity": familiarity})
 
     def note_calibration(
-        self, weights: str, temperature: float, familiarity: str | None, *, of_fit: bool
+        self, weights: str, temperature: float, familiarity: str | None, *, of_fit: bool | str
     ) -> None:
         """Save one that `learn.calibrate` found, for the weights `of_fit` or for others."""
         before = self.tree.temperatures.get(weights), self.familiarity(weights)
         self.note_temperature(weights, temperature, familiarity)
         if before != (temperature, familiarity) and (end := self.base):
-            self.tree.stretches[end.stretch].calibrated |= of_fit
+            stretch = self.tree.stretches[end.stretch]
+            stretch.calibrated = of_fit or stretch.calibrated
             self._tell_readers()
 
     def _tell_readers(self) -> None:

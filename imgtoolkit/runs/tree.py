@@ -132,7 +132,7 @@ class Stretch:
     notes: list[str] = field(default_factory=list)  # why its fit is not exact from here on
     diverged: str | None = None
     collapse: Collapse | None = None
-    calibrated: bool = False
+    calibrated: bool | str = False  # text says on what, if not on the validation data
     redone: bool = False  # whether the user has returned to it
     counts: dict[str, int] = field(default_factory=dict)  # of the samples behind its accuracies
 
@@ -268,7 +268,7 @@ class FitRecord:
     machine: dict[str, str]
     notes: list[str]
     moved: Values
-    calibrated: bool
+    calibrated: bool | str
 
     @property
     def settings(self) -> Description:

@@ -797,7 +797,8 @@ class Learner:
             if self._setup.data.image_data and found.loader:
                 with suppress(ValueError):  # the model does not end in a linear head
                     gauge = familiarity_of(self._setup, found.loader, bool(self.progress))
-            self._timeline.store.note_calibration(weights, temperature, gauge, of_fit=of_fit)
+            how = of_fit and (source is None or source is self.valid or "images of your own")
+            self._timeline.store.note_calibration(weights, temperature, gauge, of_fit=how)
         self._calibrated_others = not of_fit
         return temperature
 

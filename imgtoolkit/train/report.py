@@ -34,7 +34,7 @@ from ..deploy.onnx_file import OnnxNetwork
 from ..engine.engine import Engine
 from ..engine.intervals import score_text
 from ..engine.predictions import Predictions
-from ..models.architectures import weights_origin
+from ..models.pretrained import weights_origin
 from ..runs.code import run_code
 from .assessment import Assessed, twins_remark
 from .options import DEFAULTS
