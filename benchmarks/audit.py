@@ -5,6 +5,7 @@ length-normalised features, and needs `pip install cleanlab`. Images are embedde
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +19,14 @@ from sklearn.preprocessing import normalize
 
 import imgtoolkit as itk
 from imgtoolkit.engine.embeddings import embed
-from imgtoolkit.experiments.auditing import _pretrained, _reloaded
+from imgtoolkit.experiments.auditing import _pretrained
 from imgtoolkit.experiments.backbones import DEFAULT_MODEL
 
 
 def cleanlab_flags(data: itk.ImageData, inverse_strength: float) -> set[str]:
     (engine, options), loaders = _pretrained(data, DEFAULT_MODEL), (data.train, data.valid)
-    features = torch.cat([embed(engine, _reloaded(own, options), data.root) for own in loaders])
+    prepared = (replace(own._prepared_with(options), batch_size=32) for own in loaders)
+    features = torch.cat([embed(engine, loader, data.root) for loader in prepared])
     labels = np.concatenate([own.labels for own in loaders])
     head, folds = (
         LogisticRegression(C=inverse_strength, max_iter=500),

@@ -6,6 +6,7 @@ import doctest
 import inspect
 import json
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -82,6 +83,18 @@ def imports():
                     graph.add_edge(".".join(parts[1:]), target.removeprefix("imgtoolkit."))
     graph.remove_edge(*DEFERRED)
     return graph
+
+
+def test_the_benchmarks_import_only_names_that_exist():
+    files = [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("scripts/**/*.py")]
+    names = {
+        f"{node.module}.{alias.name}"
+        for file in files
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("imgtoolkit")
+        for alias in node.names
+    }
+    assert len([pkgutil.resolve_name(name) for name in names]) > 10
 
 
 def test_imports_run_downwards():
