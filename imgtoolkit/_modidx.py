@@ -998,6 +998,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                              'imgtoolkit/data/loading/options.py'),
                                                  'imgtoolkit.data.loading.options.PipelineOptions.crop_area': ( 'data/loading/options.html#pipelineoptions.crop_area',
                                                                                                                 'imgtoolkit/data/loading/options.py'),
+                                                 'imgtoolkit.data.loading.options.PipelineOptions.needs_run_length': ( 'data/loading/options.html#pipelineoptions.needs_run_length',
+                                                                                                                       'imgtoolkit/data/loading/options.py'),
                                                  'imgtoolkit.data.loading.options.PipelineOptions.size_at': ( 'data/loading/options.html#pipelineoptions.size_at',
                                                                                                               'imgtoolkit/data/loading/options.py'),
                                                  'imgtoolkit.data.loading.options._check': ( 'data/loading/options.html#_check',

@@ -188,6 +188,7 @@ def test_progressive_sizes_follow_progress(root):
 def test_a_single_training_size_needs_no_length(root):
     data = itk.ImageData.from_folder(root, size=24, batch_size=22, progressive=[16])
     assert {x.shape[2] for _ in range(2) for x, _ in data.train} == {16}
+    assert {batch.x.shape[2] for batch in data.train.batches(3)} == {16}
     assert {x.shape[2] for x, _ in data.valid} == {24}
 
 

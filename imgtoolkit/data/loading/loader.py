@@ -206,15 +206,13 @@ class ImageLoader(EpochCounter):
         return len(self._steps([0]))
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        sizes = self.options.progressive
-        epochs = self.epochs or (1 if isinstance(sizes, Sequence) and len(sizes) == 1 else None)
-        if self.training and sizes is not None and epochs is None:
+        if self.training and self.options.needs_run_length and self.epochs is None:
             warnings.warn(
                 "Progressive resizing is off until the loader knows the length of the run: "
                 "call set_epoch(0, epochs=...). A Learner does that itself.",
                 stacklevel=2,
             )
-        pairs = ((batch.x, batch.y) for batch in self.batches(self.epoch, epochs=epochs))
+        pairs = ((batch.x, batch.y) for batch in self.batches(self.epoch, epochs=self.epochs))
         return self._counted(pairs, len(self))
 
     def batches(
@@ -230,6 +228,7 @@ class ImageLoader(EpochCounter):
 
         With `channels_last`, a GPU makes N×C×H×W batches in that memory format.
         """
+        epochs = epochs if self.options.needs_run_length else 1
         entropy = [self.options.seed, epoch, *seed]
         steps, rank = self._steps(entropy), self.shard.rank
         largest = max([self.batch_size if self.owner else 1, *(len(rows) for _, rows in steps)])

@@ -127,6 +127,12 @@ class PipelineOptions:
         """The range of the random-area crop, or None if there is none."""
         return self.area or (None if self.pad_crop or self.resize_mode != "crop" else _USUAL_AREA)
 
+    @property
+    def needs_run_length(self) -> bool:
+        """Whether the training size depends on how far the run has come."""
+        sizes = self.progressive
+        return sizes is not None and (callable(sizes) or len(sizes) > 1)
+
     def size_at(self, progress: float) -> tuple[int, int]:
         """The training size at `progress` (0 to 1); a list of sizes gets equal shares."""
         sizes = self.progressive
