@@ -11,7 +11,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -21,31 +21,23 @@ from ..core.arguments import check_choice, check_number
 from ..core.distributed import resolve_device, world
 from ..core.files import StrPath
 from .corrections import Corrections, as_corrected, changes_digest, corrected
-from imgtoolkit.data.images.checks import (
-    out_of_range,
-    settle_value_range,
-    values_seen,
-    widest_range,
-)
 from .images.store import ImageStore
 from .loading.loader import ImageLoader, Targets
-from .loading.options import PipelineOptions
 from .loading.rendering import choose_backend, to_pixels
 from .loading.samplers import as_height_width
-from .masks import without_masks
 from imgtoolkit.data.opening import (
     Part,
-    check_listing,
+    check_held_out,
     class_names_in,
     mirrored_classes,
     open_training,
     respelled,
     scorable,
+    value_range_of,
 )
 from .origin import read_origin, write_origin
 from .remarks import Remarks, warn
 from imgtoolkit.data.report import (
-    Leaks,
     count_classes,
     leaks_between,
     leaks_in,
@@ -54,22 +46,23 @@ from imgtoolkit.data.report import (
 )
 from imgtoolkit.data.settings import (
     DataOptions,
-    DataSettings,
+    TableOptions,
     chosen_options,
     read_options,
     spells_out_options,
+    take_columns,
 )
 from .sources.any_source import Images, constructor_for, list_source
 from .sources.archives import list_archives
-from .sources.arrays import image_column_of, list_arrays, list_image_frame
 from .sources.datasets import list_datasets
 from .sources.downloads import list_sample
 from .sources.folders import list_folder
 from .sources.listing import Listing
+from .sources.memory import image_column_of, list_arrays, list_image_frame
 from .sources.names import list_split_files
 from .sources.parquet import list_parquet
 from .sources.shards import Patterns
-from .sources.tables import Columns, list_dataframe, list_table_file
+from .sources.tables import list_dataframe, list_table_file
 from .splitting.draw import draw_split, known_sides, read_manifest
 from ..viz.text import as_text_block, table_html, text_html
 
@@ -77,28 +70,6 @@ if TYPE_CHECKING:
     from imgtoolkit.viz.images import ImageGrid
 
 # %% ../../nbs/data/image_data.ipynb #22effc78
-def _open_store(
-    part: Part, settings: DataSettings, options: PipelineOptions, on_gpu: bool
-) -> ImageStore:
-    store, only = ImageStore(part.images, options.colors), None
-    if settings.cache == "auto" and on_gpu and options.resize_mode != "pad":
-        if not len(only := store.beyond_nvjpeg()):
-            return store
-    elif not settings.cache:
-        return store
-    shrink_to = options.cached_side if only is None else None
-    cached, cap = ImageStore(part.images, options.colors, shrink_to), int(options.cache_gb * 1e9)
-    try:
-        cached.keep_in(settings.cache_folder, part.listing.root, cap, only)
-    except OSError as error:
-        part.listing.remarks.notes.append(
-            f"Images are decoded anew each epoch, because they cannot be cached: {error}."
-            + " With cache=True they are kept shrunken." * (only is not None)
-        )
-        return store
-    return cached
-
-
 def _frame(listing: Listing) -> pd.DataFrame:
     labels = [
         list(names) if listing.multi_label else names[0] if names else None
@@ -109,13 +80,6 @@ def _frame(listing: Listing) -> pd.DataFrame:
     )
 
 
-def _with_settings(columns: Columns, keywords: DataOptions) -> tuple[Columns, Sequence[str] | None]:
-    settings = read_options(keywords)[0]
-    if settings.group_pattern is False and columns.group_column is None:
-        columns = replace(columns, group_column=False)
-    return columns, settings.classes
-
-
 def _sides(train: Any, valid: Any, test: Any) -> dict[str, Any]:
     parts = {"train": train, "valid": valid, "test": test}
     return {side: part for side, part in parts.items() if part is not None or side == "train"}
@@ -124,18 +88,6 @@ def _sides(train: Any, valid: Any, test: Any) -> dict[str, Any]:
 def _announce(doubts: list[str]) -> None:
     if world().rank == 0:  # every rank has the same doubts
         Remarks(doubts).announce()
-
-
-def _value_range(part: Part, given: tuple[float, float] | None) -> tuple[float, float] | None:
-    facts, training = part.images.facts, part.rows_in("train")
-    chosen = settle_value_range(facts, training, given, part.listing.remarks)
-    if not given and facts["deep"][training].any():
-        for error in out_of_range(part.images, chosen, values_seen(facts[training])):
-            raise ValueError(
-                f"The values of {error.path} lie far outside those of the training images. Save it "
-                f"on their scale, or pass a value_range= for all, such as {widest_range(facts)}."
-            )
-    return chosen
 
 # %% ../../nbs/data/image_data.ipynb #0971baba
 @spells_out_options()
@@ -162,7 +114,7 @@ class ImageData:
         listing = respelled(listing, settings.classes or ())
         corrections = Corrections(listing, None, settings.classes or ())
         corrections = corrections.in_file(settings.corrections)
-        listing = replace(listing, remarks=listing.remarks.copy())
+        listing = listing.copy()
         decisions = corrections.read(listing.remarks)
         self.corrections = replace(corrections, applied=changes_digest(self.root, decisions))
         self.settings, self._part = settings, open_training(listing, settings, options, decisions)
@@ -170,7 +122,7 @@ class ImageData:
         tests = listing.where(is_test)
         self._test_listing = replace(corrected(tests, decisions), remarks=Remarks())
         part, opened = self._part, self._part.listing
-        self.options = replace(options, value_range=_value_range(part, options.value_range))
+        self.options = replace(options, value_range=value_range_of(part, options.value_range))
         self.classes = opened.classes or []
         if options.flip == "auto":
             self.options = replace(self.options, flip=not self.mirror_classes)
@@ -189,12 +141,29 @@ class ImageData:
         self._serve(part)
 
     def _open_store(self) -> ImageStore:
+        part, settings, options = self._part, self.settings, self.options
+        store, only = ImageStore(part.images, options.colors), None
         on_gpu = self.device.type != "cpu" and self.backend == "dali"
-        return _open_store(self._part, self.settings, self.options, on_gpu)
+        if settings.cache == "auto" and on_gpu and options.resize_mode != "pad":
+            if not len(only := store.beyond_nvjpeg()):
+                return store
+        elif not settings.cache:
+            return store
+        shrink_to = options.cached_side if only is None else None
+        cached = ImageStore(part.images, options.colors, shrink_to)
+        try:
+            cached.keep_in(settings.cache_folder, self.root, int(options.cache_gb * 1e9), only)
+        except OSError as error:
+            part.listing.remarks.notes.append(
+                f"Images are decoded anew each epoch, because they cannot be cached: {error}."
+                + " With cache=True they are kept shrunken." * (only is not None)
+            )
+            return store
+        return cached
 
     def _serve(self, part: Part) -> None:
         """Make all that depends on the split, and announce the doubts that are new."""
-        listing = replace(part.listing, remarks=part.listing.remarks.copy())
+        listing = part.listing.copy()
         report_shapes(self._store.shapes, self.options, listing.remarks)
         leaks = leaks_in(part, "valid")
         targets = Targets(listing.labels, self.classes, self.multi_label)
@@ -254,7 +223,7 @@ class ImageData:
         sides = draw_split(
             replace(listing, splits=known), self.settings.fraction, self.options.seed
         )
-        listing = replace(listing, splits=sides, remarks=listing.remarks.copy())
+        listing = listing.copy(splits=sides)
         listing.remarks.notes.append(
             f"Images that an earlier training knows kept their side of the split: "
             f"{len(known) - known.count(None):,} of {len(known):,}."
@@ -323,21 +292,16 @@ class ImageData:
         return cls(listing, **keywords)
 
     @classmethod
-    @spells_out_options(Columns)
+    @spells_out_options(columns=True)
     def from_csv(
         cls,
         csv: StrPath,
         *,
         root: StrPath | None = None,
         path_column: str | None = None,
-        label_column: str | int | Sequence[str] | None = None,
-        valid_column: str | Literal[False] | None = None,
-        group_column: str | Literal[False] | None = None,
-        label_sep: str | Literal[False] | None = None,
-        minus_one: Literal["absent", "present"] | None = None,
         sep: str | None = None,
         encoding: str | None = None,
-        **keywords: Unpack[DataOptions],
+        **keywords: Unpack[TableOptions],
     ) -> Self:
         """Images named by a table with their labels.
 
@@ -352,27 +316,18 @@ class ImageData:
             >>> sample.manifest.to_csv("labels.csv", index=False)
             >>> data = itk.ImageData.from_csv("labels.csv", root=sample.root, size=28)
         """
-        columns = Columns(
-            path_column, label_column, valid_column, group_column, label_sep, minus_one
-        )
-        columns, classes = _with_settings(columns, keywords)
-        listing = list_table_file(csv, root, columns, classes, sep=sep, encoding=encoding)
-        return cls(listing, **keywords)
+        columns, rest = take_columns(path_column, keywords)
+        return cls(list_table_file(csv, root, columns, sep=sep, encoding=encoding), **rest)
 
     @classmethod
-    @spells_out_options(Columns)
+    @spells_out_options(columns=True)
     def from_dataframe(
         cls,
         frame: pd.DataFrame,
         *,
         root: StrPath = ".",
         path_column: str | None = None,
-        label_column: str | int | Sequence[str] | None = None,
-        valid_column: str | Literal[False] | None = None,
-        group_column: str | Literal[False] | None = None,
-        label_sep: str | Literal[False] | None = None,
-        minus_one: Literal["absent", "present"] | None = None,
-        **keywords: Unpack[DataOptions],
+        **keywords: Unpack[TableOptions],
     ) -> Self:
         """Images named by a DataFrame with their labels.
 
@@ -386,14 +341,10 @@ class ImageData:
             >>> len(itk.ImageData.from_dataframe(frame, size=28).classes)
             9
         """
-        columns = Columns(
-            path_column, label_column, valid_column, group_column, label_sep, minus_one
-        )
-        columns, classes = _with_settings(columns, keywords)
+        columns, rest = take_columns(path_column, keywords)
         if (held := image_column_of(frame, path_column)) is not None:
-            colors = read_options(keywords)[1].colors
-            return cls(list_image_frame(frame, held, columns, classes, colors), **keywords)
-        return cls(list_dataframe(frame, root, columns, classes), **keywords)
+            return cls(list_image_frame(frame, held, columns, read_options(rest)[1].colors), **rest)
+        return cls(list_dataframe(frame, root, columns), **rest)
 
     @classmethod
     @spells_out_options()
@@ -454,7 +405,7 @@ class ImageData:
         return cls(list_arrays(parts, groups, settings.classes, options.colors), **keywords)
 
     @classmethod
-    @spells_out_options(Columns)
+    @spells_out_options(columns=True)
     def from_dataset(
         cls,
         train: Any,
@@ -463,12 +414,7 @@ class ImageData:
         test: Any = None,
         groups: Any = None,
         image_column: str | None = None,
-        label_column: str | Sequence[str] | None = None,
-        valid_column: str | Literal[False] | None = None,
-        group_column: str | Literal[False] | None = None,
-        label_sep: str | Literal[False] | None = None,
-        minus_one: Literal["absent", "present"] | None = None,
-        **keywords: Unpack[DataOptions],
+        **keywords: Unpack[TableOptions],
     ) -> Self:
         """The images of a Dataset, which is read through once now.
 
@@ -485,15 +431,12 @@ class ImageData:
             >>> dataset = torch.utils.data.TensorDataset(pixels, torch.arange(20) % 2)
             >>> data = itk.ImageData.from_dataset(dataset, size=8)
         """
-        columns = Columns(
-            image_column, label_column, valid_column, group_column, label_sep, minus_one
-        )
-        (columns, classes), options = _with_settings(columns, keywords), read_options(keywords)[1]
-        parts = _sides(train, valid, test)
-        return cls(list_datasets(parts, columns, groups, classes, options.colors), **keywords)
+        columns, rest = take_columns(image_column, keywords)
+        colors = read_options(rest)[1].colors
+        return cls(list_datasets(_sides(train, valid, test), columns, groups, colors), **rest)
 
     @classmethod
-    @spells_out_options(Columns)
+    @spells_out_options(columns=True)
     def from_shards(
         cls,
         train: Patterns,
@@ -501,12 +444,7 @@ class ImageData:
         valid: Patterns | None = None,
         test: Patterns | None = None,
         image_column: str | None = None,
-        label_column: str | Sequence[str] | Literal[False] | None = None,
-        valid_column: str | Literal[False] | None = None,
-        group_column: str | Literal[False] | None = None,
-        label_sep: str | Literal[False] | None = None,
-        minus_one: Literal["absent", "present"] | None = None,
-        **keywords: Unpack[DataOptions],
+        **keywords: Unpack[TableOptions],
     ) -> Self:
         """Images in WebDataset shards, or in a tar or zip of class folders. Nothing is unpacked.
 
@@ -524,15 +462,12 @@ class ImageData:
             >>> archive = shutil.make_archive("photos", "tar", "photos")
             >>> data = itk.ImageData.from_shards(archive, size=28)
         """
-        columns = Columns(
-            image_column, label_column, valid_column, group_column, label_sep, minus_one
-        )
-        columns, classes = _with_settings(columns, keywords)
-        cache = read_options(keywords)[0].cache_folder
-        return cls(list_archives(_sides(train, valid, test), columns, classes, cache), **keywords)
+        columns, rest = take_columns(image_column, keywords)
+        cache = read_options(rest)[0].cache_folder
+        return cls(list_archives(_sides(train, valid, test), columns, cache), **rest)
 
     @classmethod
-    @spells_out_options(Columns)
+    @spells_out_options(columns=True)
     def from_parquet(
         cls,
         train: Patterns,
@@ -540,12 +475,7 @@ class ImageData:
         valid: Patterns | None = None,
         test: Patterns | None = None,
         image_column: str | None = None,
-        label_column: str | Sequence[str] | None = None,
-        valid_column: str | Literal[False] | None = None,
-        group_column: str | Literal[False] | None = None,
-        label_sep: str | Literal[False] | None = None,
-        minus_one: Literal["absent", "present"] | None = None,
-        **keywords: Unpack[DataOptions],
+        **keywords: Unpack[TableOptions],
     ) -> Self:
         """Parquet files with the images inside, as the Hugging Face Hub stores them.
 
@@ -559,15 +489,9 @@ class ImageData:
         Example:
             >>> data = itk.ImageData.from_parquet("cifar10/plain_text", size=32)  # doctest: +SKIP
         """
-        columns = Columns(
-            image_column, label_column, valid_column, group_column, label_sep, minus_one
-        )
-        (columns, classes), (settings, options) = (
-            _with_settings(columns, keywords),
-            read_options(keywords),
-        )
-        parts, cap = _sides(train, valid, test), int(options.cache_gb * 1e9)
-        return cls(list_parquet(parts, columns, classes, settings.cache_folder, cap), **keywords)
+        columns, rest = take_columns(image_column, keywords)
+        (settings, options), parts = read_options(rest), _sides(train, valid, test)
+        return cls(list_parquet(parts, columns, settings.cache_folder, options.cache_gb), **rest)
 
     @classmethod
     def from_origin(
@@ -647,8 +571,9 @@ class ImageData:
         if not self._test_listing.paths:
             return None, None
         listing = scorable(self._test_listing, self.classes)
-        part = self._checked(listing, self.settings.on_bad_file, may_hold_masks=listing.by_folders)
-        leaks, remarks = self._leaks(self._part, part), part.listing.remarks
+        part = check_held_out(listing, self._part, self.settings, self.options)
+        source, remarks = self.corrections.source, part.listing.remarks
+        leaks = leaks_between(self._part, part, source, self.settings, self.options)
         remarks.doubts += leaks.doubts
         loader = self._loader_over(part, self.settings.on_bad_file, leaks.paths)
         self._copies += leaks.copies
@@ -685,26 +610,16 @@ class ImageData:
         listing = respelled(listing, self.classes)
         if is_labelled := any(listing.labels):
             listing = as_corrected(listing, self.classes, self.corrections)
-        part = self._checked(listing, "skip", may_hold_masks=listing.by_folders)
+        settings = replace(self.settings, on_bad_file="skip")
+        part = check_held_out(listing, self._part, settings, self.options)
         part.listing.classes = class_names_in(part.listing) or None
         if not is_labelled:
             return self._loader_over(part, "skip", frozenset())
         # These may be the validation images themselves, so they are compared with training alone.
-        known = self._part.listing.where(side == "train" for side in self._part.listing.splits)
-        leaks = self._leaks(self._part.narrowed_to(known), part)
+        trained = self._part.listing.where(side == "train" for side in self._part.listing.splits)
+        known = self._part.narrowed_to(trained)
+        leaks = leaks_between(known, part, self.corrections.source, settings, self.options)
         return self._loader_over(part, "skip", leaks.paths)
-
-    def _checked(self, listing: Listing, on_bad_file: str, *, may_hold_masks: bool) -> Part:
-        seen = values_seen(self._part.images.facts)
-        misfits = partial(out_of_range, value_range=self.options.value_range, seen=seen)
-        folder, threads = self.settings.cache_folder, self.options.threads
-        part = check_listing(listing, folder, threads, on_bad_file, misfits=misfits)
-        if may_hold_masks:
-            part = part.narrowed_to(without_masks(part.listing, part.images, ()))
-        return part
-
-    def _leaks(self, known: Part, part: Part) -> Leaks:
-        return leaks_between(known, part, self.corrections.source, self.settings, self.options)
 
     def _loader_over(self, part: Part, on_bad_file: str, leaked: frozenset[str]) -> ImageLoader:
         listing = part.listing

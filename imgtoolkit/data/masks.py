@@ -113,7 +113,7 @@ def without_masks(listing: Listing, images: CheckedImages, classes: Sequence[str
     if _may_hold_masks(listing, images):
         paths, labels, masks = listing.paths, listing.labels, _masks(listing, images)
         among = {row for row, photo in masks.items() if labels[row] == labels[photo]}
-        listing = listing.where(row not in among for row in range(len(paths)))
+        listing = listing.without(among)
         if among:
             listing.remarks.notes.append(
                 f"Masks of other images were left out: {len(among):,}, such as {paths[min(among)]}."

@@ -25,12 +25,12 @@ from ..images.reading import BadImageError
 from ..loading.options import PipelineOptions
 from ..remarks import warn
 from .archives import ARCHIVES, list_archives
+from .columns import Columns
 from .folders import list_class_source
 from .listing import Listing
 from .memory import Bytes, InMemory, as_content
 from .parquet import holds_images, list_parquet
 from .shards import shards_below
-from .tables import Columns
 from .walking import Folder, absolute, find_images, has_image_suffix
 
 
@@ -52,10 +52,10 @@ def _list_packed(source: StrPath, classes: Sequence[str] | None = None) -> Listi
     """The images of shards or Parquet files, as one set, whether they have labels or not."""
     if has_image_suffix(str(source)) or (kind := constructor_for(source)) == "from_folder":
         return None
-    given, cap = {"test": source}, int(PipelineOptions.cache_gb * 1e9)
+    patterns, given = {"test": source}, Columns(classes=classes)
     if kind == "from_parquet":
-        return list_parquet(given, Columns(), classes, cache_dir(), cap)
-    return list_archives(given, Columns(), classes, cache_dir()) if kind == "from_shards" else None
+        return list_parquet(patterns, given, cache_dir(), PipelineOptions.cache_gb)
+    return list_archives(patterns, given, cache_dir()) if kind == "from_shards" else None
 
 # %% ../../../nbs/data/sources/any_source.ipynb #a04eb3a6
 OneImage = StrPath | Image.Image | Bytes | IO[bytes] | NDArray[Any] | Tensor
@@ -116,11 +116,8 @@ def list_source(
     if isinstance(source, str | os.PathLike) and not isinstance(source, Key):
         if listing := _list_packed(source, named):
             listing.splits = [None] * len(listing.paths)
-            if any(listing.labels) and not listing.multi_label:
-                pairs = zip(listing.paths, listing.labels, strict=True)
-                listing.skipped += [(key, "it has no label") for key, labels in pairs if not labels]
-                listing = listing.where(map(bool, listing.labels))
-            return listing
+            unlabelled = listing.unlabelled() if any(listing.labels) else []
+            return listing.skipping(dict.fromkeys(unlabelled, "it has no label"))
         if not (path := absolute(source)).exists():
             raise FileNotFoundError(f"There is no file or folder {source}.")
         if path.is_dir() and (listing := list_class_source(Folder(path), classes)):

@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...core.files import atomic_write
-from .spreadsheets import column_key
-from .text import read_text
+from .spreadsheets import column_key, read_text
 
 # %% ../../../nbs/data/sources/corrections_file.ipynb #dfaf47ba
 FILE_NAME, VERSION, DECISIONS = "imgtoolkit-corrections.csv", 1, ("keep", "relabel", "drop")

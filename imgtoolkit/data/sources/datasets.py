@@ -7,7 +7,7 @@ __all__ = ['list_datasets']
 
 # %% ../../../nbs/data/sources/datasets.ipynb #5e9c6b1a
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,12 +17,11 @@ from ...core.progress import progress_bar
 from ...core.rng import preserve_rng
 from ..images.colors import Colors
 from ..images.keys import Content
-from .arrays import plain, with_groups
+from .columns import Columns
 from .listing import Listing, role_in
-from .memory import InMemory, as_content, checksum
+from .memory import InMemory, as_content, checksum, plain, with_groups
 from .parquet import arrow_cells, choose_images
 from .records import Records, as_cells, distinct_names, list_records
-from .tables import Columns
 
 _one_reader = threading.RLock()  # a Dataset is not written for threads
 
@@ -83,6 +82,9 @@ def _class_names(dataset: Any) -> list[str]:
     return distinct_names(found.pop())
 
 
+_READ_TWICE = 20  # items of each Dataset
+
+
 def _read_through(images: _Images, records: Records) -> tuple[list[int], list[Any]]:
     """The stamps and the labels. `records` notes the items that cannot be read."""
     stamps, labels = [1] * len(images), [None] * len(images)
@@ -93,9 +95,8 @@ def _read_through(images: _Images, records: Records) -> tuple[list[int], list[An
             except (OSError, ValueError) as error:
                 if type(error) is ValueError and str(error).startswith(f"{images.side}["):
                     raise  # its form is wrong, and so will that of the others be
-                records.unreadable[len(records.sides) + place] = getattr(
-                    error, "reason", f"{error}"
-                )
+                reason = getattr(error, "reason", str(error))
+                records.unreadable[len(records.sides) + place] = reason
                 continue
             if isinstance(content, np.ndarray) and content.dtype.kind == "f":
                 raise ValueError(
@@ -112,13 +113,11 @@ def _read_through(images: _Images, records: Records) -> tuple[list[int], list[An
             bar.update()
     return stamps, labels
 
-
-_READ_TWICE = 20
-
 # %% ../../../nbs/data/sources/datasets.ipynb #7dd078bc
-def _hub_images(
-    dataset: Any, side: str, given: Columns, colors: Colors
-) -> tuple[_Images, dict[str, list[str]], dict[str, list[str]]]:
+def _add_rows(
+    records: Records, dataset: Any, side: str, given: Columns, colors: Colors
+) -> tuple[_Images, list[int]]:
+    """Add a Hugging Face Dataset. Returns its images and their stamps."""
     features = dataset.features.to_dict()
     column = choose_images(dataset.features.arrow_schema, given, f"The {side} Dataset")
     encoded = dataset.with_format(None).select_columns([column])
@@ -126,16 +125,26 @@ def _hub_images(
         encoded = encoded.cast_column(column, replace(dataset.features[column], decode=False))
     rest = dataset.remove_columns([column]).with_format("arrow")
     cells, names = arrow_cells(rest[:], features, given) if rest.column_names else ({}, {})
-    return _Images(encoded, side, column, colors), cells, names
+    stamps, _ = _read_through(images := _Images(encoded, side, column, colors), records)
+    records.add(len(images), side, cells, names)
+    return images, stamps
 
 
-def list_datasets(
-    parts: Mapping[str, Any],
-    given: Columns,
-    groups: Any,
-    classes: Sequence[str] | None,
-    colors: Colors,
-) -> Listing:
+def _add_pairs(
+    records: Records, dataset: Any, side: str, colors: Colors
+) -> tuple[_Images, list[int]]:
+    """Add a Dataset of `(image, label)`. Returns its images and their stamps."""
+    names = _class_names(dataset) or records.class_names.get("label", [])
+    stamps, labels = _read_through(images := _Images(dataset, side, 0, colors), records)
+    single = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in labels]
+    if any(isinstance(label, list) for label in single):  # vectors, which are no class numbers
+        single, names = labels, []
+    class_names = {"label": names} if names else {}
+    records.add(len(images), side, {"label": as_cells(single, names)}, class_names)
+    return images, stamps
+
+
+def list_datasets(parts: Mapping[str, Any], given: Columns, groups: Any, colors: Colors) -> Listing:
     """The images of each side's Dataset. That of training may be a `DatasetDict`."""
     records, stored, stamps, left_out = Records(), {}, list[int](), []
     if isinstance(splits := parts["train"], Mapping):
@@ -144,9 +153,8 @@ def list_datasets(
             raise ValueError(f"None of the splits {[*splits]} is for training. Pass one of them.")
         used = {side: sides[side] for side in ("train", "valid", "test") if side in sides}
         left_out = [str(name) for name in splits if name not in used.values()]
-        parts = {side: splits[name] for side, name in used.items()} | {
-            side: dataset for side, dataset in parts.items() if side != "train"
-        }
+        others = {side: dataset for side, dataset in parts.items() if side != "train"}
+        parts = {side: splits[name] for side, name in used.items()} | others
     for side, dataset in parts.items():
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise TypeError(
@@ -156,25 +164,14 @@ def list_datasets(
         if not len(dataset):
             raise ValueError(f"The {side} Dataset is empty.")
         _refuse_transforms(dataset, side)
-        if is_hubs := hasattr(dataset, "cast_column"):
-            images, cells, names = _hub_images(dataset, side, given, colors)
+        if hasattr(dataset, "cast_column"):
+            stored[side], noted = _add_rows(records, dataset, side, given, colors)
         else:
-            images, known = _Images(dataset, side, 0, colors), _class_names(dataset)
-            names = {"label": known} if known else {}
-        noted, labels = _read_through(images, records)
-        if not is_hubs:
-            single = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in labels]
-            are_numbers = not any(isinstance(label, list) for label in single)
-            known = (known or records.class_names.get("label", [])) if are_numbers else []
-            cells = {"label": as_cells(single, known) if are_numbers else as_cells(labels)}
-            names = names if are_numbers else {}
-        records.add(len(images), side, cells, names)
-        stored[side], stamps = images, stamps + noted
-    if groups is not None:
-        given = replace(given, group_column=with_groups(records, groups).group_column)
-    if "label" in records.columns and not is_hubs:
+            stored[side], noted = _add_pairs(records, dataset, side, colors)
+        stamps += noted
+    if not hasattr(parts["train"], "cast_column"):
         given = replace(given, label_sep=False)
     source = InMemory(stored, noted=np.array(stamps))
-    listing = list_records(source.all_keys(), source.root(), records, given, classes)
+    listing = list_records(source.listing(), records, with_groups(records, groups, given))
     listing.remarks.notes += [f"The split {name} was left out." for name in left_out]
     return listing

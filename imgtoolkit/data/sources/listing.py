@@ -9,7 +9,8 @@ __all__ = ['Labels', 'Listing', 'tidy_name', 'sorted_classes', 'words_in', 'role
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -48,18 +49,51 @@ class Listing:
         self.labels += [labels] * len(paths)
         self.splits += [split] * len(paths)
 
+    def copy(self, **changes: Any) -> "Listing":
+        """A copy with these `changes`, whose `skipped` and `remarks` are its own to add to."""
+        return replace(self, skipped=list(self.skipped), remarks=self.remarks.copy(), **changes)
+
     def where(self, keep: Iterable[bool]) -> "Listing":
         """A copy with the files for which `keep` is true."""
         is_kept = list(map(bool, keep))
-        return replace(
-            self,
+        return self.copy(
             paths=taken(self.paths, np.flatnonzero(is_kept)),
             labels=list(compress(self.labels, is_kept)),
             splits=list(compress(self.splits, is_kept)),
             groups=list(compress(self.groups, is_kept)),
-            skipped=list(self.skipped),
-            remarks=self.remarks.copy(),
         )
+
+    def without(self, rows: Collection[int]) -> "Listing":
+        """A copy that lacks these rows."""
+        if not (gone := set(rows)):
+            return self.copy()
+        return self.where(row not in gone for row in range(len(self.paths)))
+
+    def skipping(self, reasons: Mapping[int, str]) -> "Listing":
+        """A copy in which these rows have gone to `skipped`."""
+        rest = self.without(reasons)
+        rest.skipped[:0] = [(self.paths[row], reasons[row]) for row in sorted(reasons)]
+        return rest
+
+    def relabelled(self, rename: Callable[[str], str | None]) -> "Listing":
+        """A copy in which each label is renamed, or dropped if its new name is None."""
+        new = {
+            old: tuple(name for name in dict.fromkeys(map(rename, old)) if name is not None)
+            for old in set(self.labels)
+        }
+        return self.copy(labels=[new[old] for old in self.labels])
+
+    def unlabelled(self) -> list[int]:
+        """The rows that lack a label and need one, as test images and multi-label data do not."""
+        blank = (row for row, labels in enumerate(self.labels) if not labels)
+        return [] if self.multi_label else [row for row in blank if self.splits[row] != "test"]
+
+    def label_counts(self) -> Counter[str]:
+        """How many files have each label."""
+        counts = Counter[str]()
+        for labels, n in Counter(self.labels).items():
+            counts.update(dict.fromkeys(labels, n))
+        return counts
 
     def names(self) -> list[str]:
         """The paths below the root, with `/`, which stay the same when the data is moved."""

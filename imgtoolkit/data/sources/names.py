@@ -19,8 +19,7 @@ from ...core.files import StrPath
 from ..remarks import Remarks
 from .folders import list_folder
 from .listing import Listing, tidy_name
-from .spreadsheets import path_and_label
-from .text import read_text
+from .spreadsheets import path_and_label, read_text
 from .walking import Folder, absolute, folder_contents, has_image_suffix
 
 # %% ../../../nbs/data/sources/names.ipynb #930d6659

@@ -8,29 +8,21 @@ __all__ = ['holds_images', 'choose_images', 'arrow_cells', 'ParquetShard', 'list
 # %% ../../../nbs/data/sources/parquet.ipynb #d49ce7aa
 import json
 import mmap
+import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ...core.files import atomic_write
 from ..images.checks import beyond_cap, digest, one_at_a_time
-from ..remarks import Remarks
-from .columns import choose_column
+from .columns import Columns, choose_column
 from .listing import Listing
 from .records import as_cells, distinct_names, list_records, worth_keeping
-from imgtoolkit.data.sources.shards import (
-    Index,
-    Patterns,
-    Shard,
-    call_for,
-    open_shards,
-    read_spans,
-    sorted_into_sides,
-)
+from .shards import Index, Patterns, Shard, open_shards, read_spans
 from .spreadsheets import Table
-from .tables import Columns
 
 
 def _opened(file: Path) -> Any:
@@ -60,9 +52,8 @@ def choose_images(schema: Any, given: Columns, source: str) -> str:
             "from_dataframe. If one holds pixels, use from_arrays."
         )
     usual = [names.index("image")] if "image" in names else range(len(names))
-    return str(
-        names[choose_column(Table(source, "", names), "image_column", given.path_column, usual)]
-    )
+    at = choose_column(Table(source, "", names), "image_column", given.path_column, usual)
+    return str(names[at])
 
 
 def _class_names(feature: Any) -> list[str]:
@@ -93,7 +84,7 @@ def arrow_cells(
 class ParquetShard(Shard):
     """A Parquet file. Images are named by their row, and by their `path` if they have one."""
 
-    @property
+    @cached_property
     def unpacked(self) -> Path:
         """Where its images are, if they are not `in_place`."""
         return self.memory.with_name(f"{digest([str(self.file), self.given.path_column])}.bin")
@@ -177,38 +168,32 @@ class ParquetShard(Shard):
         if self.in_place:
             return super().read(places)
         with suppress(OSError):
-            return read_spans(self._copy, self.spans[places].tolist())
+            return read_spans(self.unpacked, self.spans[places].tolist())
         with one_at_a_time(self.memory):  # the cache was emptied
-            if not (self._copy.exists() and self._copy.stat().st_size >= self.spans[-1].sum()):
+            if not self.unpacked.exists() or self.unpacked.stat().st_size < self.spans[-1].sum():
                 self.scan()
-        return read_spans(self._copy, self.spans[places].tolist())
+        return read_spans(self.unpacked, self.spans[places].tolist())
 
-    def open(self) -> Index:
-        self._copy = self.unpacked
-        return super().open()
+
+def _make_room(copies: Collection[Path], cap: int) -> None:
+    """Mark these `copies` as used, and remove the oldest others beyond `cap` bytes."""
+    with suppress(OSError):
+        for copy in copies:
+            copy.touch()
+        for old in beyond_cap(min(copies), r"[0-9a-f]{24}\.bin", cap):
+            if old not in copies:
+                old.unlink()
 
 
 def list_parquet(
-    given: Mapping[str, Patterns],
-    columns: Columns,
-    classes: Sequence[str] | None,
-    cache: Path,
-    cap: int,
+    patterns: Mapping[str, Patterns], given: Columns, cache: Path, cache_gb: float
 ) -> Listing:
-    """The labelled images in each side's files. Older copies make way beyond `cap` bytes."""
-    files = sorted_into_sides(given, (".parquet",), remarks := Remarks())
-    keys, root, records, skipped = open_shards(files, lambda f: ParquetShard(f, columns, cache))
-    ours = {ParquetShard(f, columns, cache).unpacked for each in files.values() for f in each}
-    with suppress(OSError):
-        for copy in (ours := {copy for copy in ours if copy.exists()}):
-            copy.touch()
-        for old in beyond_cap(min(ours), r"[0-9a-f]{24}\.bin", cap) if ours else ():
-            if old not in ours:
-                old.unlink()
-    if not records.columns and "train" not in files:
-        records.columns["label"] = [""] * len(keys)
-    listing = list_records(keys, root, records, columns, classes)
-    listing.skipped += skipped
-    listing.remarks.doubts += remarks.doubts
-    listing.call, listing.in_shards = ("from_parquet", call_for(given, columns)), True
-    return listing
+    """The labelled images in each side's files."""
+    kinds = {".parquet": ParquetShard}
+    images, records, shards = open_shards("from_parquet", patterns, kinds, given, cache)
+    places = (cast(ParquetShard, shard).unpacked for each in shards.values() for shard in each)
+    if copies := set(filter(os.path.exists, places)):
+        _make_room(copies, int(cache_gb * 1e9))
+    if not records.columns and "train" not in shards:
+        records.columns["label"] = [""] * len(images.paths)
+    return list_records(images, records, given)

@@ -10,17 +10,12 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..images.keys import Keys
 from ..remarks import some
-from .columns import LABEL_NAMES, has_a_meaning
+from .columns import LABEL_NAMES, Columns, has_a_meaning, read_columns
 from .listing import Listing
 from .spreadsheets import Table, cell_text, column_key
-from .tables import Columns, read_columns
 
 # %% ../../../nbs/data/sources/records.ipynb #01b38087
 def distinct_names(names: Iterable[object]) -> list[str]:
@@ -113,12 +108,10 @@ def _refuse_captions(cells: list[str], column: str, source: str) -> None:
         )
 
 
-def list_records(
-    keys: Keys, root: Path, records: Records, given: Columns, classes: Sequence[str] | None
-) -> Listing:
-    """The images of a source. Those without a label are skipped, unless they are for testing."""
-    columns, names = dict(records.columns), None
-    source = f"The data of {keys[0]}"
+def list_records(images: Listing, records: Records, given: Columns) -> Listing:
+    """A source's `images`, labelled. Those with no label are skipped, unless they are tests."""
+    columns, classes, names = dict(records.columns), given.classes, None
+    source = f"The data of {images.paths[0]}"
     if (column := _label_column(records, given)) is not None:
         names = records.class_names.get(column)
         given = replace(given, label_column=column)
@@ -129,16 +122,9 @@ def list_records(
         elif not (classes or given.label_sep):
             _refuse_captions(columns[column], column, source)
     sides = records.sides if {*records.sides} != {"train"} else []
-    table = Table(source, "row", [*columns], [*columns.values()], range(len(keys)), sides)
-    listing = Listing(root, keys)
-    listing.labels, listing.splits, listing.groups = read_columns(table, listing, given, classes)
+    table = Table(source, "row", [*columns], [*columns.values()], range(len(images.paths)), sides)
+    listing = images.copy()
+    listing.labels, listing.splits, listing.groups = read_columns(table, listing, given)
     listing.classes = names or listing.classes
-    reasons = {
-        row: "it has no label"
-        for row, labels in enumerate(listing.labels)
-        if not (labels or listing.multi_label or listing.splits[row] == "test")
-    }
-    if reasons := reasons | records.unreadable:
-        listing.skipped = [(str(keys[row]), reason) for row, reason in sorted(reasons.items())]
-        listing = listing.where(np.isin(np.arange(len(keys)), [*reasons], invert=True))
-    return listing
+    unlabelled = dict.fromkeys(listing.unlabelled(), "it has no label")
+    return listing.skipping(unlabelled | records.unreadable)

@@ -34,12 +34,10 @@ def _ranks(names: Iterable[str], seed: int) -> list[bytes]:
 
 
 def _strata(listing: Listing) -> list[str]:
-    counts = Counter[str]()
-    for labels, n in (distinct := Counter(listing.labels)).items():
-        counts.update(dict.fromkeys(labels, n))
+    counts = listing.label_counts()
     rarest = {
         labels: min(labels, key=lambda label: (counts[label], label), default="")
-        for labels in distinct
+        for labels in set(listing.labels)
     }
     return [rarest[labels] for labels in listing.labels]
 
