@@ -170,6 +170,21 @@ def test_a_pattern_that_covers_held_out_shards_does_not_train_on_them(tmp_path):
 ROWS = [(jpeg(i), i % 2) for i in range(20)]
 
 
+@pytest.mark.parametrize(("valid_column", "validating"), [(False, 4), ("fold", 6)])
+def test_valid_column_never_moves_a_given_test_set(tmp_path, valid_column, validating):
+    cells = lambda i: {"cls": i % 2, "json": {"fold": i < 6}}  # noqa: E731
+    pattern, test = written(tmp_path, cells), tmp_path / "part-2.tar"
+    data = quietly(shards, pattern, test=test, valid_column=valid_column)
+    assert (len(data.frame), len(data.valid.paths)) == (20, validating)
+    assert data.test_frame["path"].tolist() == [f"{test}/{i:04}.jpg" for i in range(20, 30)]
+
+
+def test_other_shards_leak_by_their_patients(tmp_path):
+    written(tmp_path, lambda i: {"cls": i % 2, "json": {"patient_id": (i + 1) // 2}})
+    data = quietly(shards, tmp_path / "part-{0..1}.tar", valid_fraction=0)
+    assert data.loader_for(other := tmp_path / "part-2.tar").leaked == {f"{other}/0020.jpg"}
+
+
 def test_parquet_is_read_by_the_class_names_of_each_file(tmp_path):
     columns = ("photo", "breed")
     hub_dataset(ROWS[:16], ["pug", "collie"], columns).to_parquet(tmp_path / "train.parquet")

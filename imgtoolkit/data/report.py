@@ -142,6 +142,8 @@ def leaks_between(
     memory = memory_file(settings.cache_folder, theirs.root, "held-out-copies")
     copies = copies_among(images, memory, options.colors, options.threads, len(ours.paths))
     column = dict(zip(source.paths, source.groups, strict=False))
+    if theirs.group_column == source.group_column:  # other shards may name the same patients
+        column |= zip(theirs.paths, theirs.groups, strict=False)
     both = Listing(
         Path(),
         ours.names() + theirs.names(),

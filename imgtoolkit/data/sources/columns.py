@@ -500,9 +500,10 @@ def read_columns(
         if given.label_column is None and not labels_named:
             splits = [i for i in splits if not _is_a_class(table, i, free, splits)]
     sides = read_splits(table, splits, remarks, chosen=bool(given.valid_column))
-    if table.sides and given.valid_column is None:
-        is_split = "valid" in table.sides
-        sides = [side if is_split or side == "test" else None for side in table.sides]
+    if table.sides:  # what came as a validation or test set stays one, whatever a column says
+        usual = "train" if "valid" in table.sides else None
+        pairs = zip(table.sides, sides, strict=True)
+        sides = [(side or usual) if part == "train" else part for part, side in pairs]
     if given.group_column and "valid" not in sides:  # it asks for a split to be drawn
         sides = [side if side == "test" else None for side in sides]
     deciding, free = [side != "test" for side in sides], [i for i in free if i not in splits]
