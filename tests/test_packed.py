@@ -172,8 +172,8 @@ ROWS = [(jpeg(i), i % 2) for i in range(20)]
 
 @pytest.mark.parametrize(("valid_column", "validating"), [(False, 4), ("fold", 6)])
 def test_valid_column_never_moves_a_given_test_set(tmp_path, valid_column, validating):
-    cells = lambda i: {"cls": i % 2, "json": {"fold": i < 6}}  # noqa: E731
-    pattern, test = written(tmp_path, cells), tmp_path / "part-2.tar"
+    pattern = written(tmp_path, lambda i: {"cls": i % 2, "json": {"fold": i < 6} if i < 25 else {}})
+    test = tmp_path / "part-2.tar"
     data = quietly(shards, pattern, test=test, valid_column=valid_column)
     assert (len(data.frame), len(data.valid.paths)) == (20, validating)
     assert data.test_frame["path"].tolist() == [f"{test}/{i:04}.jpg" for i in range(20, 30)]

@@ -18,7 +18,7 @@ import pandas as pd
 import torch
 
 from ..core.arguments import check_choice, check_number
-from ..core.distributed import resolve_device, world
+from ..core.distributed import resolve_device
 from ..core.files import StrPath
 from .corrections import Corrections, as_corrected, changes_digest, corrected
 from .images.store import ImageStore
@@ -36,7 +36,7 @@ from imgtoolkit.data.opening import (
     value_range_of,
 )
 from .origin import read_origin, write_origin
-from .remarks import Remarks, warn
+from .remarks import Remarks, announce, warn
 from imgtoolkit.data.report import (
     count_classes,
     leaks_between,
@@ -71,23 +71,14 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/data/image_data.ipynb #22effc78
 def _frame(listing: Listing) -> pd.DataFrame:
-    labels = [
-        list(names) if listing.multi_label else names[0] if names else None
-        for names in listing.labels
-    ]
-    return pd.DataFrame(
-        {"path": list(listing.paths), "label": labels, "split": listing.splits}, dtype=object
-    )
+    labels = [list(x) if listing.multi_label else x[0] if x else None for x in listing.labels]
+    columns = {"path": list(listing.paths), "label": labels, "split": listing.splits}
+    return pd.DataFrame(columns, dtype=object)
 
 
 def _sides(train: Any, valid: Any, test: Any) -> dict[str, Any]:
     parts = {"train": train, "valid": valid, "test": test}
     return {side: part for side, part in parts.items() if part is not None or side == "train"}
-
-
-def _announce(doubts: list[str]) -> None:
-    if world().rank == 0:  # every rank has the same doubts
-        Remarks(doubts).announce()
 
 # %% ../../nbs/data/image_data.ipynb #0971baba
 @spells_out_options()
@@ -188,7 +179,7 @@ class ImageData:
         is_explained = any("weights know all" in doubt for doubt in listing.remarks.doubts)
         report_classes(listing, self.counts, self.settings.valid_fraction != 0 and not is_explained)
         doubts = listing.remarks.doubts + leaks.doubts
-        _announce([doubt for doubt in doubts if doubt not in self.warnings])
+        announce([doubt for doubt in doubts if doubt not in self.warnings])
         self.notes = listing.remarks.notes
         self.warnings = doubts + self.notes
 
@@ -216,13 +207,9 @@ class ImageData:
         if not part.is_drawn:
             return self
         known = known_sides(read_manifest(manifest), listing.names(), part.images.digests)
-        if all(
-            side in (None, current) for side, current in zip(known, listing.splits, strict=True)
-        ):
+        if all(side in (None, now) for side, now in zip(known, listing.splits, strict=True)):
             return self
-        sides = draw_split(
-            replace(listing, splits=known), self.settings.fraction, self.options.seed
-        )
+        sides = draw_split(listing.copy(splits=known), self.settings.fraction, self.options.seed)
         listing = listing.copy(splits=sides)
         listing.remarks.notes.append(
             f"Images that an earlier training knows kept their side of the split: "
@@ -623,7 +610,7 @@ class ImageData:
 
     def _loader_over(self, part: Part, on_bad_file: str, leaked: frozenset[str]) -> ImageLoader:
         listing = part.listing
-        _announce(listing.remarks.doubts)
+        announce(listing.remarks.doubts)
         self._skipped += listing.skipped
         return replace(
             self.valid,
@@ -658,10 +645,8 @@ class ImageData:
 
     def __repr__(self) -> str:
         tests = len(self._test_listing.paths)
-        size, first = (
-            "×".join(map(str, x))
-            for x in (as_height_width(self.options.size), self.options.size_at(0))
-        )
+        size = "×".join(map(str, as_height_width(self.options.size)))
+        first = "×".join(map(str, self.options.size_at(0)))
         return (
             f"ImageData: {len(self.train.indices):,} training and {len(self.valid.indices):,} "
             f"validation images, {f'{tests:,} for testing, ' if tests else ''}"

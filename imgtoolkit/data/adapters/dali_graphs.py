@@ -27,6 +27,7 @@ from ..loading.dali import check_version, decoder_device, device_id, to_torch
 from ..loading.options import PipelineOptions, imagenet_stats
 from ..loading.samplers import EpochCounter
 from ..opening import check_listing, class_names_in
+from ..remarks import announce
 from ..settings import DataSettings
 from ..sources.folders import holds_classes, list_folder, role_of
 from ..sources.walking import Folder
@@ -179,7 +180,7 @@ def _reader_arguments(data_dir: StrPath, split: str) -> dict[str, Any]:
     listing, images, *_ = check_listing(found, DataSettings(), PipelineOptions())
     training = np.flatnonzero([side != "valid" for side in listing.splits])
     value_range = settle_value_range(images.facts, training, None, listing.remarks)
-    listing.remarks.announce()
+    announce(listing.remarks.doubts)
     ids = {name: i for i, name in enumerate(class_names_in(listing))}
     rows = [row for row, side in enumerate(listing.splits) if side in (split, None)]
     store = ImageStore(images, Colors(value_range))

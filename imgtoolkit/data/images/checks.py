@@ -13,7 +13,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -36,31 +36,28 @@ from .resizing import Array
 from ..remarks import Remarks
 
 # %% ../../../nbs/data/images/checks.ipynb #ddee7859
-def recall(file: Path | None, name: str = "values") -> Array | None:
+def recall(file: Path, name: str = "values") -> Array | None:
     """The array that was kept in `file` under `name`, if it is there and whole."""
-    if file:
-        with suppress(Exception), file.open("rb") as stream, np.load(stream) as arrays:
-            return np.asarray(arrays[name])
+    with suppress(Exception), file.open("rb") as stream, np.load(stream) as arrays:
+        return np.asarray(arrays[name])
     return None
 
 
-def remember(file: Path | None, values: Array, name: str = "values") -> None:
+def remember(file: Path, values: Array, name: str = "values") -> None:
     """Make `values` the content of `file`, if that can be done."""
-    if file:
-        with suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(file) as draft, draft.open("wb") as stream:
-                np.savez(stream, **{name: values})  # type: ignore[arg-type]
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(file) as draft, draft.open("wb") as stream:
+            np.savez(stream, **{name: values})  # type: ignore[arg-type]
 
 
 @contextmanager
-def one_at_a_time(file: Path | None) -> Iterator[None]:
+def one_at_a_time(file: Path) -> Iterator[None]:
     """Make other processes wait for this work on `file`, where the file system has locks."""
     with ExitStack() as stack:
-        if file:
-            with suppress(OSError, NotImplementedError):
-                file.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(file.with_name(f".{file.stem}.lock")))
+        with suppress(OSError, NotImplementedError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(file.with_name(f".{file.stem}.lock")))
         yield
 
 
@@ -169,7 +166,7 @@ def memory_file(cache_folder: Path, root: Path, kind: str = "checked") -> Path:
 
 
 def _recalled(memory: Path | None) -> Array:
-    known = recall(memory)
+    known = recall(memory) if memory else None
     return known if known is not None and known.dtype == FACTS else np.empty(0, FACTS)
 
 
@@ -225,7 +222,7 @@ def check_images(
     if facts["height"].all():
         return CheckedImages(paths, facts), []
     del facts
-    with one_at_a_time(memory):
+    with one_at_a_time(memory) if memory else nullcontext():
         facts = _current_facts(_recalled(memory), keys, stamps)
         errors = _check_new(paths, facts, memory, threads)
     images = CheckedImages(paths, facts)

@@ -180,10 +180,8 @@ def is_enlarged(pair: CheckedImages, colors: Colors) -> bool:
 
     large, small = np.minimum(pair.shapes.min(axis=1), _FINEST_SIDE).tolist()
     with suppress(BadImageError):
-        is_larger = large > 1.2 * small > 8
-        return is_larger and loss(pair.paths[0], large, small) < 0.3 * loss(
-            pair.paths[1], small, small // 2
-        )
+        if large > 1.2 * small > 8:
+            return loss(pair.paths[0], large, small) < 0.3 * loss(pair.paths[1], small, small // 2)
     return False
 
 # %% ../../../nbs/data/images/copies.ipynb #74e28873

@@ -69,10 +69,8 @@ class Targets:
         codes = {label_set: code for code, label_set in enumerate(dict.fromkeys(labels))}
         ids = {name: i for i, name in enumerate(classes or ())}
         self._codes = np.fromiter(map(codes.__getitem__, labels), np.int32, len(labels))
-        self._names, self._ids = (
-            list(codes),
-            [[ids[name] for name in label_set] for label_set in codes],
-        )
+        self._names = list(codes)
+        self._ids = [[ids[name] for name in label_set] for label_set in codes]
 
     def names(self, index: int) -> tuple[str, ...]:
         """One image's labels."""

@@ -243,9 +243,7 @@ class Renderer:
 
 # %% ../../../nbs/data/loading/rendering.ipynb #de73ba0c
 def _scales(options: PipelineOptions, device: torch.device) -> list[Tensor]:
-    stats = (
-        [255 * float(value) for value in per_channel] for per_channel in (options.mean, options.std)
-    )
+    stats = [[255 * float(value) for value in values] for values in (options.mean, options.std)]
     return [to_device(torch.tensor(values), device).view(3, 1, 1) for values in stats]
 
 
@@ -277,6 +275,6 @@ def transformed(x: Tensor, options: PipelineOptions, entropy: Sequence[int]) -> 
     values = (new.as_subclass(Tensor).to(x.device) - mean) / std
     if options.pad_channels:
         values = torch.cat([values, torch.zeros_like(values[:, :1])], dim=1)
-    return (
-        (values if options.layout == "CHW" else values.permute(0, 2, 3, 1)).to(x.dtype).contiguous()
-    )
+    if options.layout == "HWC":
+        values = values.permute(0, 2, 3, 1)
+    return values.to(x.dtype).contiguous()

@@ -193,17 +193,12 @@ class ZipShard(Shard):
     def scan(self) -> Index:
         try:
             with zipfile.ZipFile(self.file) as archive:
-                members = [
-                    Member(
-                        info.filename.replace("\\", "/"),
-                        (number, info.file_size),
-                        archive.read(info)
-                        if _may_be_label(info.filename, info.file_size)
-                        else None,
-                    )
-                    for number, info in enumerate(archive.infolist())
-                    if not info.is_dir()
-                ]
+                members = []
+                for number, info in enumerate(archive.infolist()):
+                    if not info.is_dir():
+                        name, size = info.filename.replace("\\", "/"), info.file_size
+                        text = archive.read(info) if _may_be_label(name, size) else None
+                        members.append(Member(name, (number, size), text))
         except _ZIP_ERRORS as error:
             raise ValueError(
                 f"{self.file} is cut off, damaged or locked ({error}). Fetch or unpack it."

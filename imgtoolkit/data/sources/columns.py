@@ -12,7 +12,7 @@ import ast
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import compress, product
@@ -155,11 +155,11 @@ def _meanings(table: Table, at: int, chosen: bool) -> dict[bool, str | None]:
 
 
 def _read_split(
-    table: Table, at: int, chosen: bool, tests: Collection[int] = ()
+    table: Table, at: int, chosen: bool, settled: Mapping[int, str | None]
 ) -> list[str | None]:
     cells, sides = table.columns[at], dict[str, str | None]()
     for row, cell in enumerate(cells):
-        if cell in sides or row in tests:
+        if cell in sides or row in settled:
             continue
         roles = roles_in(cell) or roles_in(cell.casefold())  # such as "val" or "PublicTest"
         if len(roles) == 1 and not _NEGATIONS & set(words_in(cell)):
@@ -171,7 +171,7 @@ def _read_split(
                 f"{table.place(row)}: {cell!r} in column {table.header[at]!r} names no split. Use "
                 "True/False, 1/0 or train/val, or pass valid_column=False if it is not the split."
             )
-    return ["test" if row in tests else sides[cell] for row, cell in enumerate(cells)]
+    return [settled.get(row) or sides[cell] for row, cell in enumerate(cells)]
 
 # %% ../../../nbs/data/sources/columns.ipynb #326a50d3
 def split_columns(table: Table, free: Collection[int]) -> list[int]:
@@ -201,13 +201,15 @@ def read_splits(
 ) -> list[str | None]:
     """Each row's split by `columns`, which must agree. `chosen`: the user named the column."""
     flags = [i for i in columns if roles_in(table.header[i]) == {"test"} and not chosen]
-    marked = (enumerate(_read_split(table, i, chosen)) for i in flags)
-    tests = {row for sides in marked for row, side in sides if side == "test"}
-    readings = [_read_split(table, i, chosen, tests) for i in columns if i not in flags]
+    marked = (enumerate(_read_split(table, i, chosen, {})) for i in flags)
+    # What came as a validation or test set stays one, whatever a column says.
+    settled = {row: side for row, side in enumerate(table.sides) if side != "train"}
+    settled |= {row: side for sides in marked for row, side in sides if side == "test"}
+    readings = [_read_split(table, i, chosen, settled) for i in columns if i not in flags]
     if any(reading != readings[0] for reading in readings):
         choose_column(table, "valid_column", None, columns)
-    only_tests = ("test" if row in tests else None for row in range(len(table.lines)))
-    sides = readings[0] if readings else list(only_tests)
+    usual, rows = "train" if "valid" in table.sides else None, range(len(table.lines))
+    sides = readings[0] if readings else [settled.get(row, usual) for row in rows]
     for i in columns:
         name, yes = table.header[i], next((c for c in set(table.columns[i]) if as_flag(c)), None)
         if yes and column_key(name) not in ("isvalid", "isval", "isvalidation"):
@@ -500,10 +502,6 @@ def read_columns(
         if given.label_column is None and not labels_named:
             splits = [i for i in splits if not _is_a_class(table, i, free, splits)]
     sides = read_splits(table, splits, remarks, chosen=bool(given.valid_column))
-    if table.sides:  # what came as a validation or test set stays one, whatever a column says
-        usual = "train" if "valid" in table.sides else None
-        pairs = zip(table.sides, sides, strict=True)
-        sides = [(side or usual) if part == "train" else part for part, side in pairs]
     if given.group_column and "valid" not in sides:  # it asks for a split to be drawn
         sides = [side if side == "test" else None for side in sides]
     deciding, free = [side != "test" for side in sides], [i for i in free if i not in splits]

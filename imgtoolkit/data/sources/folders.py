@@ -447,12 +447,8 @@ _EXAMPLES = re.compile(r"(example|sample|demo|preview|doc|figure|screenshot|asse
 
 
 def _inside_wrapper(folder: Folder, classes: Collection[str]) -> Folder | None:
-    rest = [
-        entry for entry in folder.filled if not _EXAMPLES.fullmatch(" ".join(words_in(entry.name)))
-    ]
-    if len(rest) == 1 < len(folder.filled) and not {entry.name for entry in folder.filled} & {
-        *classes
-    }:
+    rest = [f for f in folder.filled if not _EXAMPLES.fullmatch(" ".join(words_in(f.name)))]
+    if len(rest) == 1 < len(folder.filled) and not any(f.name in classes for f in folder.filled):
         return rest[0] if len(class_names(rest[0])) > 1 and not role_of(rest[0]) else None
     if len(folder.filled) != 1 or folder.filled[0].name in classes:
         return None

@@ -11,6 +11,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -51,7 +52,7 @@ class Listing:
 
     def copy(self, **changes: Any) -> "Listing":
         """A copy with these `changes`, whose `skipped` and `remarks` are its own to add to."""
-        return replace(self, skipped=list(self.skipped), remarks=self.remarks.copy(), **changes)
+        return replace(self, skipped=list(self.skipped), remarks=deepcopy(self.remarks), **changes)
 
     def where(self, keep: Iterable[bool]) -> "Listing":
         """A copy with the files for which `keep` is true."""

@@ -166,11 +166,7 @@ class FileFinder:
 def list_split_files(root: StrPath, files: dict[str, StrPath], encoding: str | None) -> Listing:
     """The images in the class folders of `root` that `{split: file}` names, in the files' order."""
     found = list_folder(root)
-    labels = {
-        path: label_set
-        for path, label_set in zip(found.paths, found.labels, strict=True)
-        if label_set
-    }
+    labels = {path: names for path, names in zip(found.paths, found.labels, strict=True) if names}
     finder, index = FileFinder(found.root), ImageIndex(found.root, list(labels))
     listing, sides = Listing(found.root), dict[str, str]()
     for split, file in files.items():
