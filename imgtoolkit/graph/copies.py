@@ -11,8 +11,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from types import MethodType
-from typing import Any, TypeVar
+from types import MethodType, NoneType
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from .layers import Holder, kind_of, own_tensors, slots
 from imgtoolkit.graph.structure import (
     MAX_DEPTH,
     Argument,
+    ForwardPlan,
     Node,
     Source,
     Wiring,
@@ -72,12 +73,15 @@ def shallow_copy(module: ModuleT) -> ModuleT:
     return twin
 
 # %% ../../nbs/graph/copies.ipynb #f6cab4c9
+_UNCHANGING = (NoneType, bool, int, float, str, Wiring, ForwardPlan)
+
+
 def stand_in(model: ModuleT, *, meta: bool = False, memo: dict[int, Any] | None = None) -> ModuleT:
     """An independent copy of `model`. `memo` receives each copy by the `id` of its original."""
     memo = {} if memo is None else memo
-    modules = (
-        [] if id(model) in memo else [part for part in model.modules() if id(part) not in memo]
-    )
+    if id(model) in memo:
+        return cast(ModuleT, memo[id(model)])
+    modules = [part for part in model.modules() if id(part) not in memo]
     for module in modules:
         scripted = isinstance(module, torch.jit.ScriptModule)
         memo[id(module)] = copy.deepcopy(module) if scripted else object.__new__(type(module))
@@ -85,7 +89,7 @@ def stand_in(model: ModuleT, *, meta: bool = False, memo: dict[int, Any] | None 
     def duplicate(value: Any) -> Any:
         if id(value) in memo:
             return memo[id(value)]
-        if value is None or type(value) in (bool, int, float, str):
+        if type(value) in _UNCHANGING:
             return value
         if isinstance(value, nn.Module):
             return stand_in(value, meta=meta, memo=memo)
@@ -95,10 +99,9 @@ def stand_in(model: ModuleT, *, meta: bool = False, memo: dict[int, Any] | None 
             return memo.setdefault(id(value), fresh)
         if isinstance(value, Tensor):
             data = torch.empty_like(value, device="meta") if meta else value.detach().clone()
-            is_weight = isinstance(value, nn.Parameter)
-            return memo.setdefault(
-                id(value), nn.Parameter(data, value.requires_grad) if is_weight else data
-            )
+            if isinstance(value, nn.Parameter):
+                data = nn.Parameter(data, value.requires_grad)
+            return memo.setdefault(id(value), data)
         if type(value) in (dict, OrderedDict):
             twin = memo[id(value)] = type(value)()
             twin.update((key, duplicate(item)) for key, item in value.items())
@@ -107,12 +110,8 @@ def stand_in(model: ModuleT, *, meta: bool = False, memo: dict[int, Any] | None 
             return memo.setdefault(id(value), type(value)(map(duplicate, value)))
         if isinstance(value, MethodType):
             # A hook's owner stays the user's own object; a module's method is bound to its copy.
-            owner = value.__self__
-            return (
-                MethodType(value.__func__, duplicate(owner))
-                if isinstance(owner, nn.Module)
-                else value
-            )
+            is_modules = isinstance(value.__self__, nn.Module)
+            return MethodType(value.__func__, duplicate(value.__self__)) if is_modules else value
         return _deep_copy_or_share(value, memo)
 
     # Weights first, so that whatever else refers to them finds the copies.
@@ -121,20 +120,12 @@ def stand_in(model: ModuleT, *, meta: bool = False, memo: dict[int, Any] | None 
         for held in own_tensors(module):
             duplicate(held)
     for module in plain:
-        attributes: dict[str, Any] = vars(module) | (
-            {"cache": {}} if "_plan" in vars(module) else {}
-        )
-        attributes.pop("_compiled_call_impl", None)
-        # Plans and wirings never change, so they can be shared.
-        fixed = ("_plan", "_wiring")
-        vars(memo[id(module)]).update(
-            {k: v if k in fixed else duplicate(v) for k, v in attributes.items()}
-        )
-        memo.setdefault(id(memo), []).append(
-            attributes
-        )  # An id is only unique while its object lives.
-    twin: ModuleT = memo[id(model)]
-    return twin
+        state: dict[str, Any] = vars(module) | ({"cache": {}} if isinstance(module, Wired) else {})
+        state.pop("_compiled_call_impl", None)
+        vars(memo[id(module)]).update({key: duplicate(value) for key, value in state.items()})
+        # An id is only unique while its object lives.
+        memo.setdefault(id(memo), []).append((module, state))
+    return cast(ModuleT, memo[id(model)])
 
 
 def _deep_copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
@@ -164,7 +155,7 @@ def _as_holder(network: Wired) -> Holder:
 def _follow(source: Source, aliases: dict[Source, Source]) -> Source:
     if source in aliases:
         return aliases[source]
-    found = split_path(source, aliases) if isinstance(source, str) else None  # type: ignore[arg-type]
+    found = split_path(source, aliases)
     return f"{aliases[found[0]]}/{found[1]}" if found else source
 
 # %% ../../nbs/graph/copies.ipynb #68a883a5

@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['Outputs', 'tree_key', 'adopt', 'as_module', 'keyed_inputs', 'passed_input', 'entries_of', 'output_paths',
-           'pack_outputs', 'define', 'check_paths', 'as_dict', 'short_name', 'to_graph', 'sequential_graph',
-           'iter_nodes', 'Boxed', 'boxed']
+           'pack_outputs', 'define', 'check_paths', 'as_dict', 'to_graph', 'iter_nodes', 'Boxed', 'boxed']
 
 # %% ../../nbs/graph/dicts.ipynb #24ae2789
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -300,10 +299,9 @@ def check_paths(network: Wired, wiring: Wiring, prefix: str = "") -> None:
     """Raise if a node of `wiring` reads a path that the modules of `network` do not have."""
     readers = [(name, source) for name, node in wiring.nodes.items() for source in node.sources]
     for reader, source in [*readers, ("outputs", wiring.output)]:
-        found = split_path(source, wiring.nodes) if isinstance(source, str) else None
-        if found is None or found[1] is None:
+        block, rest = split_path(source, wiring.nodes) or ("", None)
+        if rest is None:
             continue
-        block, rest = found
         inner = set(node_paths(fetch(network, wiring.nodes[block].target)))
         if rest not in inner:
             hint = nearest_hint(source, (f"{block}/{name}" for name in inner))
@@ -347,9 +345,9 @@ def as_dict(network: Wired) -> dict[str, tuple[Any, Any]]:
     return graph
 
 # %% ../../nbs/graph/dicts.ipynb #6ee58c28
-def short_name(node: Any, index: int | str) -> str:
+def _short_name(node: Any, index: str) -> str:
     """A name such as `Conv_0` for an unnamed layer."""
-    kind = "Network" if isinstance(node, Mapping) else short_kind(as_module(node, str(index)))
+    kind = "Network" if isinstance(node, Mapping) else short_kind(as_module(node, index))
     return f"{kind.strip('<>_')}_{index}"
 
 
@@ -373,13 +371,13 @@ def _chain(layers: Iterable[tuple[str, Any]]) -> dict[str, tuple[Any, list[Any]]
     graph: dict[str, tuple[Any, list[Any]]] = {}
     for name, layer in layers:
         if layer is not None:
-            name = unique_name(short_name(layer, name), graph) if name.isdigit() else name
+            name = unique_name(_short_name(layer, name), graph) if name.isdigit() else name
             graph[name] = layer, [next(reversed(graph), 0)]
     return graph
 
 
 @to_graph.register(nn.Sequential)
-def sequential_graph(module: nn.Sequential) -> Any:
+def _sequential_graph(module: nn.Sequential) -> Any:
     """A chain, unless a subclass has its own `forward`."""
     plain = type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
     return _chain(slots(module).items()) if plain else module

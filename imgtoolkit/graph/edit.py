@@ -21,16 +21,7 @@ from .copies import flatten, stand_in
 from .dicts import Outputs, adopt, check_paths, output_paths, pack_outputs
 from .executor import Wired, WiredT, draft, fetch, is_open, wire, wiring_of
 from .layers import IN_PLACE, FunctionCall, Plumbing, kind_of, own_tensors, slots
-from imgtoolkit.graph.select import (
-    Selector,
-    Site,
-    as_layer,
-    as_list,
-    class_of,
-    out_of_reach,
-    outermost,
-    select,
-)
+from .select import NodeSite, Selector, Site, class_of, select, sites_to_edit
 from .shapes import ShapeCheck
 from .structure import Constant, Node, Source, Wiring, split_path, unique_name
 
@@ -45,14 +36,12 @@ def _ask(function: Callable[..., Any], site: Site, check: ShapeCheck) -> Any:
     named: dict[str, Any] = {"path": site.path} if "path" in needed else {}
     named |= {"shapes": check.shapes(site.path)} if "shapes" in needed else {}
     first = next(iter(parameters), None)
-    old = site.module
-    if isinstance(old, FunctionCall) and site.node is not None and is_open(site.owner):
-        old = as_layer(old, wiring_of(site.owner).nodes[site.node])
     if unknown := [name for name in needed if name not in (first, *named)]:
         raise TypeError(
             f"The function for {site.path!r} needs {unknown[0]!r}. It can be given the old module "
             "first, and arguments called `path` and `shapes`."
         )
+    old = site.layer if isinstance(site, NodeSite) else site.module
     return function(**named) if first is None or first in named else function(old, **named)
 
 
@@ -84,15 +73,6 @@ def _set_nodes(network: Wired, nodes: Mapping[str, Node]) -> None:
     draft(network, dataclasses.replace(wiring_of(network), nodes=nodes))
 
 
-def _check_not_group(site: Site) -> None:
-    if is_open(site.owner) and site.node is None:
-        targets = wiring_of(site.owner).calls.values()
-        if any(target[: len(site.target)] == site.target for target in targets):
-            raise ValueError(
-                f"{site.path!r} only groups other nodes. Select those: '{site.path}/*'."
-            )
-
-
 def _finish(network: WiredT, sites: list[Site]) -> WiredT:
     """Plan the edited networks again."""
     for owner in {id(owner): owner for site in sites for owner, _ in site.scopes}.values():
@@ -113,67 +93,54 @@ def _finish(network: WiredT, sites: list[Site]) -> WiredT:
 # %% ../../nbs/graph/edit.ipynb #11447385
 def replace(network: WiredT, which: Selector, new: Replacement, check: ShapeCheck) -> WiredT:
     """See `Network.replace`."""
-    sites = _matches(network := stand_in(network), which)
+    sites = sites_to_edit(network := stand_in(network), which)
     tied: dict[nn.Module, nn.Module] = {}
     made = []
     for site in reversed(sites):
-        _check_not_group(site)
         is_tied = site.module in tied
         made.append(tied[site.module] if is_tied else _make(new, site, network, check))
         if next(site.module.parameters(), None) is not None:
             tied[site.module] = made[-1]
     for site, module in zip(sites, reversed(made), strict=True):
-        if site.node is None or not is_open(owner := site.owner):
+        if not isinstance(site, NodeSite):
             _put(site, module)
             continue
-        _expose_result(site, owner, site.node)
-        nodes = wiring_of(owner).nodes
-        node = nodes[site.node]
-        if isinstance(site.module, FunctionCall):
-            # The old function's settings mean nothing to the new module.
-            node = Node(node.target, *_data_sources(site.module, node, owner))
+        _expose_result(site)
+        nodes = wiring_of(site.owner).nodes
+        # The old function's settings mean nothing to the new module.
+        node = _without_settings(site) if isinstance(site.module, FunctionCall) else site.node
         sharing = {name for name, other in nodes.items() if other.target == node.target}
-        moving = {other.node for other in sites if other.owner is owner and other.module in tied}
-        if sharing - moving - {site.node}:
-            node = dataclasses.replace(node, target=_adopt_beside(site, site.node, module))
+        moving = {x.name for x in sites if x.owner is site.owner and x.module in tied}
+        if sharing - moving - {site.name}:
+            node = dataclasses.replace(node, target=_adopt_beside(site, site.name, module))
         else:
             _put(site, module)
-        _set_nodes(owner, {**nodes, site.node: node})
+        _set_nodes(site.owner, {**nodes, site.name: node})
     check.verify(_finish(network, sites), "Replacing", {site.path: site.path for site in sites})
     return network
 
 # %% ../../nbs/graph/edit.ipynb #a468583a
-def _matches(network: Wired, which: Selector) -> list[Site]:
-    which = as_list(which)
-    sites = outermost(network, which)
-    if left := out_of_reach(network, which):
-        raise ValueError(
-            f"The same function is also called inside {left[0]!r}"
-            + f" and {len(left) - 1} more" * (len(left) > 1)
-            + ", which could not be captured, so the edit would miss it. Replace that node whole "
-            "first. To edit only the others, give the class's name as text, such as 'ReLU'."
-        )
-    return sites
-
-
-def _expose_result(site: Site, owner: Wired, name: str) -> None:
-    wiring = wiring_of(owner)
-    node = wiring.nodes[name]
+def _expose_result(site: NodeSite) -> None:
+    wiring, node = wiring_of(site.owner), site.node
     in_place = getattr(site.module, "inplace", False) or "inplace" in node.kwargs
-    if in_place and node.args and name not in wiring.uses:
-        move, names = partial(_moved, {node.args[0]: name}), list(wiring.nodes)
-        later = {key: wiring.nodes[key].rewired(move) for key in names[names.index(name) + 1 :]}
+    if in_place and node.args and site.name not in wiring.uses:
+        move, names = _move(node.args[0], site.name), list(wiring.nodes)
+        later = {x: wiring.nodes[x].rewired(move) for x in names[names.index(site.name) + 1 :]}
         nodes = {**wiring.nodes, **later}
-        draft(owner, dataclasses.replace(wiring, nodes=nodes, output=move(wiring.output)))
+        draft(site.owner, dataclasses.replace(wiring, nodes=nodes, output=move(wiring.output)))
 
 
-def _data_sources(
-    module: nn.Module, node: Node, owner: Wired
-) -> tuple[tuple[Source, ...], dict[str, Source]]:
-    if isinstance(module, FunctionCall) and class_of(module.function):
-        return node.sources[:1], {}
-    kwargs = {key: value for key, value in node.kwargs.items() if _is_data(value, owner)}
-    return tuple(arg for arg in node.args if _is_data(arg, owner)), kwargs
+def _move(old: Source, new: Source) -> Callable[[Source], Source]:
+    return lambda source: new if source == old else source
+
+
+def _without_settings(site: NodeSite) -> Node:
+    """The node of `site`, with only those inputs that carry data."""
+    node = site.node
+    if isinstance(site.module, FunctionCall) and class_of(site.module.function):
+        return Node(node.target, node.sources[:1])
+    kwargs = {key: value for key, value in node.kwargs.items() if _is_data(value, site.owner)}
+    return Node(node.target, tuple(x for x in node.args if _is_data(x, site.owner)), kwargs)
 
 
 def _is_data(source: Source, owner: Wired) -> bool:
@@ -197,26 +164,25 @@ def freeze(network: WiredT, which: Selector) -> WiredT:
 # %% ../../nbs/graph/edit.ipynb #a980a319
 def _running(network: Wired, which: Selector) -> list[Site]:
     """The matches that are called, as opposed to only having their weights read."""
-    sites = _matches(network, which)
-    for site in sites:
-        _check_not_group(site)
-    if running := [site for site in sites if site.node is not None or not is_open(site.owner)]:
+    sites = sites_to_edit(network, which)
+    if running := [site for site in sites if isinstance(site, NodeSite) or not is_open(site.owner)]:
         return running
     raise ValueError(f"{sites[0].path!r} is never called, so it has no output. Use replace().")
 
 
-def _redirect(site: Site, new: Source) -> None:
+def _redirect(site: NodeSite, new: Source) -> None:
     *above, (owner, own_prefix) = site.scopes
-    draft(owner, wiring_of(owner).rewired(lambda source: new if source == site.node else source))
+    draft(owner, wiring_of(owner).rewired(_move(site.name, new)))
     for network, prefix in above if isinstance(new, str) else ():
-        moves: dict[Source, Source] = {
-            site.path.removeprefix(prefix): f"{own_prefix}{new}".removeprefix(prefix)
-        }
-        draft(network, wiring_of(network).rewired(partial(_moved, moves)))
+        move = _move(site.path.removeprefix(prefix), f"{own_prefix}{new}".removeprefix(prefix))
+        draft(network, wiring_of(network).rewired(move))
 
 
-def _moved(moves: Mapping[Source, Source], source: Source) -> Source:
-    return moves.get(source, source)
+def _inserted(nodes: Mapping[str, Node], after: Source, name: str, node: Node) -> dict[str, Node]:
+    """`nodes` with one more, which follows the node `after`, or comes first if there is none."""
+    items = list(nodes.items())
+    place = next((at + 1 for at, (other, _) in enumerate(items) if other == after), 0)
+    return dict([*items[:place], (name, node), *items[place:]])
 
 # %% ../../nbs/graph/edit.ipynb #deb9ecbe
 def insert_after(
@@ -228,18 +194,16 @@ def insert_after(
     for site in sites:
         module = _make(new, site, network, check)
         label = kind_of(module).lower() if name is None else name
-        if site.node is None or not is_open(owner := site.owner):
+        if not isinstance(site, NodeSite):
             _put(site, nn.Sequential(OrderedDict(old=site.module, new=module)))
             continue
-        folder = site.node[: site.node.rfind("/") + 1] if len(site.target) > 1 else ""
-        label = unique_name(folder + label, wiring_of(owner).nodes)
-        edits[site.path] = site.scopes[-1][1] + label
-        _expose_result(site, owner, site.node)
+        folder = site.name[: site.name.rfind("/") + 1] if len(site.target) > 1 else ""
+        label = unique_name(folder + label, wiring_of(site.owner).nodes)
+        edits[site.path] = site.path.removesuffix(site.name) + label
+        _expose_result(site)
         _redirect(site, label)
-        nodes = list(wiring_of(owner).nodes.items())
-        added = Node(_adopt_beside(site, label, module), (site.node,))
-        nodes.insert(list(wiring_of(owner).nodes).index(site.node) + 1, (label, added))
-        _set_nodes(owner, dict(nodes))
+        added = Node(_adopt_beside(site, label, module), (site.name,))
+        _set_nodes(site.owner, _inserted(wiring_of(site.owner).nodes, site.name, label, added))
     check.verify(_finish(network, sites), "Inserting after", edits)
     return network
 
@@ -248,17 +212,16 @@ def remove(network: WiredT, which: Selector, check: ShapeCheck) -> WiredT:
     """See `Network.remove`."""
     sites = _running(network := stand_in(network), which)
     for site in sites:
-        if site.node is None or not is_open(owner := site.owner):
+        if not isinstance(site, NodeSite):
             _put(site, nn.Identity())
             continue
-        args, kwargs = _data_sources(site.module, wiring_of(owner).nodes[site.node], owner)
-        inputs = {*args, *kwargs.values()}
+        owner, inputs = site.owner, set(_without_settings(site).sources)
         if len(inputs) != 1:
             raise ValueError(
                 f"Cannot remove {site.path!r}: it has {len(inputs)} inputs, not one. Use replace()."
             )
         _redirect(site, inputs.pop())
-        nodes = {name: node for name, node in wiring_of(owner).nodes.items() if name != site.node}
+        nodes = {name: node for name, node in wiring_of(owner).nodes.items() if name != site.name}
         _set_nodes(owner, nodes)
         if all(node.target[: len(site.target)] != site.target for node in nodes.values()):
             del slots(fetch(owner, site.target[:-1]))[site.target[-1]]
@@ -277,12 +240,10 @@ def cut(network: WiredT, at: Outputs) -> WiredT:
     _prune(flat, {node.target for node in nodes.values()})
     if not isinstance(at, str):
         # Copies, made at once, are safe from the in-place layers that follow.
-        items, copies = list(nodes.items()), []
+        copies = []
         for end in ends:
-            copies.append(name := unique_name(f"{end}:copy", dict(items)))
-            after = next((place + 1 for place, (other, _) in enumerate(items) if other == end), 0)
-            items.insert(after, (name, Node(adopt(flat, "copy", _Copy()), (end,))))
-        nodes = dict(items)
+            copies.append(name := unique_name(f"{end}:copy", nodes))
+            nodes = _inserted(nodes, end, name, Node(adopt(flat, "copy", _Copy()), (end,)))
         output = pack_outputs(flat, nodes, at, copies)
     wire(flat, Wiring(nodes, wiring_of(flat).inputs, output))
     return flat
@@ -308,8 +269,7 @@ def _cut_point(path: str, flat: Wired, aliases: Mapping[Source, Source]) -> Sour
 # %% ../../nbs/graph/edit.ipynb #9303ecaf
 def _needed(wiring: Wiring, ends: list[Source]) -> dict[str, Node]:
     def owners(sources: Iterable[Source]) -> set[str]:
-        found = (split_path(source, wiring.nodes) for source in sources if isinstance(source, str))
-        return {pair[0] for pair in found if pair}
+        return {found[0] for source in sources if (found := split_path(source, wiring.nodes))}
 
     read = owners(wiring.uses)
     needed, started = owners(ends), False

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['short_names', 'SPLITS', 'TRANSPOSES', 'SLICES', 'RESHAPES', 'short_kind', 'bare', 'function_label', 'call_name',
-           'module_called', 'plain_name', 'Window', 'groups_text', 'window_of', 'box_labels']
+           'module_called', 'plain_name', 'Window', 'groups_text', 'window_of', 'box_labels', 'module_labels']
 
 # %% ../../nbs/graph/names.ipynb #ccb730b7
 import re
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .layers import kind_of
+from .layers import FunctionCall, kind_of
 
 # %% ../../nbs/graph/names.ipynb #da99794b
 short_names: dict[type, str] = {
@@ -135,6 +135,12 @@ def window_of(module: nn.Module) -> Window:
         steps("dilation", "dilated "),
     )
 
+# %% ../../nbs/graph/names.ipynb #422f865c
+SPLITS = {"chunk", "split", "unbind", "tensor_split", "split_with_sizes"}
+TRANSPOSES = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "t", "T", "mT"}
+SLICES = {"getitem", "select", "narrow"}
+RESHAPES = {"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"}
+
 # %% ../../nbs/graph/names.ipynb #946e9e68
 def box_labels(path: list[str], short: str, kinds: list[str], window: Window) -> set[str]:
     """What a diagram may call the layer at `path`, whose kind is `short` or one of `kinds`."""
@@ -143,7 +149,19 @@ def box_labels(path: list[str], short: str, kinds: list[str], window: Window) ->
     return {*names, *(f"{name} {window.size}" for name in names)}
 
 # %% ../../nbs/graph/names.ipynb #11b9e870
-SPLITS = {"chunk", "split", "unbind", "tensor_split", "split_with_sizes"}
-TRANSPOSES = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "t", "T", "mT"}
-SLICES = {"getitem", "select", "narrow"}
-RESHAPES = {"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"}
+def _call_labels(call: FunctionCall, fed_by: nn.Module | None) -> list[str]:
+    name = call.name.strip("_")
+    if name in TRANSPOSES:
+        is_regrouped = isinstance(fed_by, FunctionCall) and fed_by.name in RESHAPES
+        return ["transpose", *["shuffle", "rearrange"] * is_regrouped]
+    return [function_label(name), *["split"] * (name in SPLITS), *["slice"] * (name in SLICES)]
+
+
+def module_labels(module: nn.Module, path: str, fed_by: nn.Module | None = None) -> set[str]:
+    """What a diagram may call the `module` at `path`, whose first input comes from `fed_by`."""
+    kinds, window = [kind_of(module), plain_name(module)], window_of(module)
+    if isinstance(module, FunctionCall):
+        found = _call_labels(module, fed_by)
+        kinds += [*found, *map(plain_name, found)]
+    labels = box_labels(path.split("/"), short_kind(module), kinds, window)
+    return {*labels, window.groups, window.manner} - {""}
