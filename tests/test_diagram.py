@@ -3,7 +3,6 @@
 import copy
 import os
 import random
-import shutil
 import subprocess
 import sys
 import threading
@@ -254,16 +253,6 @@ def test_drawing_needs_neither_dali_nor_a_system_graphviz():
         "assert not [m for m in sys.modules if m.startswith(('nvidia.dali', 'imgtoolkit.data'))]"
     )
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"PATH": ""}, check=True)
-
-
-def test_without_pygraphviz_the_dot_program_is_used_or_asked_for(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pygraphviz", None)
-    diagram = DotGraph({"b": ({}, ["a"])})
-    if shutil.which("dot"):
-        assert diagram.svg().count("itk-node") == 2
-    else:
-        with pytest.raises(ImportError, match="Graphviz's `dot`"):
-            diagram.svg()
 
 
 @pytest.mark.browser

@@ -10,8 +10,6 @@ __all__ = ['FONT_SIZE', 'LINE_HEIGHT', 'MAX_NODES', 'MAX_EDGES', 'MAX_SPAN', 'MA
 
 # %% ../../nbs/diagram/flowchart.ipynb #ad33fc48
 import re
-import shutil
-import subprocess
 import threading
 import unicodedata
 from collections.abc import Callable
@@ -20,6 +18,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 import pydot
+from pygraphviz import AGraph
 
 from ..core.params import group_by_key
 from ..viz.colors import FAMILY_COLORS, ink_on
@@ -314,24 +313,14 @@ def _fit(line: str) -> str:
         return ""
     return f' textLength="{text_width(line):.0f}" lengthAdjust="spacingAndGlyphs"'
 
-# %% ../../nbs/diagram/flowchart.ipynb #9b8fb1d9
+# %% ../../nbs/diagram/flowchart.ipynb #dd11f440
 _GRAPHVIZ_LOCK = threading.Lock()
 
 
 def run_graphviz(graph: pydot.Dot, output: str, engine: str = "dot") -> bytes:
     """Lay `graph` out with `engine` and render it in the format `output`."""
-    source = graph.to_string()
-    try:
-        from pygraphviz import AGraph
-    except ImportError as error:
-        if (program := shutil.which("dot")) is None:
-            raise ImportError("Diagrams need pygraphviz 2 or Graphviz's `dot` on PATH.") from error
-        command = [program, f"-K{engine}", f"-T{output}"]
-        return subprocess.run(
-            command, input=source.encode(), capture_output=True, check=True, timeout=60
-        ).stdout
     with _GRAPHVIZ_LOCK:
-        return bytes(AGraph(string=source).draw(format=output, prog=engine))
+        return bytes(AGraph(string=graph.to_string()).draw(format=output, prog=engine))
 
 # %% ../../nbs/diagram/flowchart.ipynb #02b0652a
 MAX_PNG_SIDE, PAD = 30_000, 4
