@@ -234,6 +234,7 @@ def test_too_much_is_folded_quickly():
         (lambda m: draw(m, "224"), "must be one sample's shape"),
         (lambda m: draw(m, (3, 0, 8)), "at least 1"),
         (lambda m: draw(m, depth=0), "depth=0"),
+        (lambda m: draw(m, (4, 8, 8), width=1), "width=1"),
         (lambda m: draw(m, color_by="flops"), "needs an example"),
         (lambda m: draw(m, direction="up"), "'LR', 'TB'"),
         (lambda m: draw(m).save("net.jpg"), "'.svg', '.png'"),

@@ -47,6 +47,12 @@ def test_the_name_of_a_call_colours_only_that_call(form, example):
     assert frame["value"].tolist() == [0.1, 0.8]
 
 
+def test_recolouring_takes_a_dict_as_draw_does():
+    model, values = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), {"0": 1.0, "1": 2.0}
+    wanted = draw(model, color_by=values)
+    assert draw(model).recolor(values).svg() == wanted.recolor(values).svg() == wanted.svg()
+
+
 def test_recolouring_moves_nothing_and_lays_nothing_out(monkeypatch):
     first = draw(weightless(models.resnet18), (3, 32, 32)).recolor(dead())
     before = first.notebook_html()

@@ -19,9 +19,8 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from ..core.arguments import check_choice
 from .captions import count_text, time_text
-from .diagram import Subject, Trainable, check_depth, outline_of
+from .diagram import Subject, Trainable, check_view, outline_of
 from .dot import Drawing
 from .flowchart import Box
 from .outline import Layer, Outline, copied, parents_under
@@ -150,7 +149,7 @@ class Matching:
 
 # %% ../../nbs/diagram/diff.ipynb #cbbf0f93
 class _Union:
-    """`outline` has the layers of both models, and `phrases` says how the changed ones differ."""
+    """`outline` has the layers of both models, each marked with how it differs."""
 
     def __init__(self, a: Outline, b: Outline) -> None:
         self.matching = matching = Matching(a, b)
@@ -158,7 +157,7 @@ class _Union:
         self.twins = {old: copies[new] for old, new in matching.new_of.items()}
         self.parents = parents_under(self.outline.root)
         self.paths = {layer.path for layer in copies.values()}
-        self.phrases: dict[Layer, list[str]] = {}
+        self.outline.root.title = " → ".join(dict.fromkeys((a.root.kind, b.root.kind)))
         self.separators = a.separator, b.separator
         for old in a.inputs[len(b.inputs) :]:
             self.outline.inputs.append(self._removed(old))
@@ -171,7 +170,7 @@ class _Union:
                 copies[new].mark = "added"
                 continue
             if phrases := matching.changes(new):
-                copies[new].mark, self.phrases[copies[new]] = "changed", phrases
+                copies[new].mark, copies[new].changes = "changed", phrases
             old = matching.old_of[new]
             gone = [source for source in old.sources if source not in matching.new_of]
             # An arrow that only closes the gap would read as a skip connection.
@@ -231,13 +230,6 @@ def _tally(marks: Counter[str]) -> list[str]:
 class _DiffPainter(Painter):
     palette = _COLORS
 
-    def __init__(self, union: _Union, title: str, style: str) -> None:
-        shown = restyled(union.outline, (), {}, paper=True) if style == "paper" else union.outline
-        super().__init__(shown, shown.root, wording=WORDINGS[style])
-        by_path = {layer.path: phrases for layer, phrases in union.phrases.items()}
-        self.phrases = {x: by_path[x.path] for x in shown.leaves if x.mark and x.path in by_path}
-        self.title = title
-
     def color_key(self, layer: Layer) -> str:
         marks = _marks(layer)
         is_whole = len(marks) == 1 and marks.total() == len(layer.leaves)
@@ -252,10 +244,10 @@ class _DiffPainter(Painter):
             return _tally(
                 Counter(k.replace("changes inside", "changed") for k in blocks if k != "same")
             )
-        return _tally(_marks(layer)) if layer.children else self.phrases.get(layer, [])[:3]
+        return _tally(_marks(layer)) if layer.children else list(layer.changes[:3])
 
     def details(self, layer: Layer) -> dict[str, str]:
-        change = "; ".join(self.phrases.get(layer, [])) or self.color_key(layer)
+        change = "; ".join(layer.changes) or self.color_key(layer)
         return {"change": change} | super().details(layer)
 
     def shows(self, block: Layer) -> bool:
@@ -264,7 +256,7 @@ class _DiffPainter(Painter):
     def box(self, layer: Layer, scope: Layer, frames: tuple[tuple[str, str], ...]) -> Box:
         style: Any = "dashed" if layer.mark == "removed" else "node"
         box = super().box(layer, scope, frames)
-        is_swapped = any(text.endswith(f"→ {layer.short}") for text in self.phrases.get(layer, ()))
+        is_swapped = any(text.endswith(f"→ {layer.short}") for text in layer.changes)
         lines = tuple(line for line in box.lines if not (is_swapped and line == layer.short))
         return replace(box, lines=lines, style=style)
 
@@ -274,7 +266,7 @@ class _DiffPainter(Painter):
 
     def heading(self) -> tuple[str, str]:
         tally = _tally(_marks(self.scope))
-        return self.title, "layers: " + ", ".join(tally) if tally else "the same layers"
+        return self.scope.title, "layers: " + ", ".join(tally) if tally else "the same layers"
 
     def explanation(self) -> list[str]:
         return []
@@ -349,11 +341,10 @@ class Diff(Drawing):
         self.frame = _table(old, new, union.matching)
         self.summary = pd.DataFrame({"parameters": counts, **costs}, index=["a", "b"]).T
         self.summary["change"] = self.summary["b"] - self.summary["a"]
-        title = " → ".join(dict.fromkeys((old.root.kind, new.root.kind)))
-        painter = _DiffPainter(union, title, style)
-        view["dark"] = style == "paper"
-        panels = painter.panels(depth)
-        super().__init__(panels, painter.legend(), notes=[*notes, *painter.notes], **view)
+        shown = restyled(union.outline, (), {}, paper=True) if style == "paper" else union.outline
+        painter = _DiffPainter(shown, shown.root, wording=WORDINGS[style])
+        panels, notes = painter.panels(depth), notes + painter.notes
+        super().__init__(panels, painter.legend(), notes=notes, dark=style == "paper", **view)
 
 
 def diff(
@@ -381,9 +372,7 @@ def diff(
         >>> edited = itk.to_network(model).replace(itk.Mish, nn.ReLU)
         >>> changes = itk.diff(model, edited, (3, 16, 16)).frame
     """
-    check_choice("direction", direction, ("LR", "TB"))
-    check_choice("style", style, WORDINGS)
-    check_depth(depth)
+    check_view(depth, style, direction, width, size)
     first, second = (Subject.of(x, example, precision, whole_batch=timed) for x in (a, b))
     if first.example is None:
         first = first._replace(example=second.example)

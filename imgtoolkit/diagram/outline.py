@@ -56,7 +56,8 @@ class Layer:
     `module` is its name in the model's `named_modules()`, `call` says which call of that module it
     is, from 1, and `title` is a name that the user gave it.
     `short` and `plain` are its kind as a diagram and as a paper write it, and `lineage` the bare
-    names of its classes. Layers with different `mark`s never count as equal.
+    names of its classes. In a diff, a layer has a `mark`, and `changes` says how it differs. Layers
+    with different marks never count as equal.
     """
 
     path: str
@@ -85,6 +86,7 @@ class Layer:
     call: int = 1
     title: str = ""
     mark: str = ""
+    changes: Sequence[str] = ()
 
     def absorb(self, other: "Layer") -> None:
         """Take over the costs of `other`, which is about to go."""
