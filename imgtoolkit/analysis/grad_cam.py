@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import repeat
 from math import ceil, floor, log
 from typing import Any, NamedTuple
 
@@ -162,13 +163,8 @@ def grad_cam(
 ) -> GradCam:
     """Maps of `size` for the batch `x`, for `targets` or else the likeliest classes."""
     with torch.inference_mode(False), torch.enable_grad():
-        parts = [
-            _of_batch(
-                model, x[rows], size, None if targets is None else targets[rows].clone(), n_classes
-            )
-            for rows in (slice(i, i + _BATCH_SIZE) for i in range(0, len(x), _BATCH_SIZE))
-        ]
-    maps, classes, logits = (
-        torch.cat(column) for column in zip(*(p[:3] for p in parts), strict=True)
-    )
-    return GradCam(maps, classes, logits, parts[0].layer)
+        aims = repeat(None) if targets is None else targets.clone().split(_BATCH_SIZE)
+        batches = zip(x.split(_BATCH_SIZE), aims, strict=False)
+        parts = [_of_batch(model, batch, size, aim, n_classes) for batch, aim in batches]
+    maps, classes, logits, layers = zip(*parts, strict=True)
+    return GradCam(torch.cat(maps), torch.cat(classes), torch.cat(logits), layers[0])

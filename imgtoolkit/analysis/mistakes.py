@@ -7,9 +7,9 @@ __all__ = ['NOTHING', 'Mistakes']
 
 # %% ../../nbs/analysis/mistakes.ipynb #cfee3962
 import os
-from collections import Counter
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, cast
 
@@ -42,14 +42,10 @@ NOTHING = "(nothing)"
 
 
 def _pairs(true: list[str], said: list[str]) -> list[tuple[str, str]]:
-    missed, added = (
-        [name for name in true if name not in said],
-        [name for name in said if name not in true],
-    )
-    wrong = (
-        [(a, b) for a in missed or [NOTHING] for b in added or [NOTHING]] if missed or added else []
-    )
-    return [(name, name) for name in true if name in said] + wrong
+    missed = [name for name in true if name not in said]
+    added = [name for name in said if name not in true]
+    wrong = product(missed or [NOTHING], added or [NOTHING]) if missed or added else ()
+    return [*((name, name) for name in true if name in said), *wrong]
 
 
 def _losses(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -74,9 +70,7 @@ class Mistakes:
         self.multi_label, self._root = predictions.multi_label, root
         check_head(predictions.logits, labels, None, ClassificationLoss())
         losses = torch.cat([_losses(*chunk) for chunk in in_chunks(predictions.logits, labels)])
-        by_best_class = (
-            predictions if predictions.known is None else replace(predictions, known=None)
-        )
+        by_best_class = replace(predictions, known=None)
         frame = by_best_class.frame.assign(loss=losses.numpy())
         self.frame = frame.sort_values("loss", ascending=False, kind="stable", na_position="first")
         files = predictions.loader.paths if predictions.loader else ()
@@ -103,9 +97,7 @@ class Mistakes:
     @cached_property
     def short_names(self) -> dict[str, str]:
         """A name for each class that fits a caption, and is still its own."""
-        names = list(
-            dict.fromkeys([*self.classes, *(name for cell in self.cells for name in cell)])
-        )
+        names = list(dict.fromkeys(chain(self.classes, *self.cells)))
         return dict(zip(names, distinct_labels(names), strict=True))
 
     @cached_property
@@ -138,13 +130,9 @@ class Mistakes:
 
     def most_confused(self) -> pd.DataFrame:
         """`label`, `predicted` and `count` for each kind of mistake, commonest first."""
-        counts = Counter(
-            {pair: len(rows) for pair, rows in self.cells.items() if pair[0] != pair[1]}
-        )
-        return pd.DataFrame(
-            [(*pair, count) for pair, count in counts.most_common()],
-            columns=["label", "predicted", "count"],
-        )
+        wrong = [(*pair, len(rows)) for pair, rows in self.cells.items() if pair[0] != pair[1]]
+        table = pd.DataFrame(wrong, columns=["label", "predicted", "count"])
+        return table.sort_values("count", ascending=False, kind="stable", ignore_index=True)
 
     def confusion(self, limit: int | None = None) -> pd.DataFrame:
         """Counts by label (rows) and prediction; with `limit`, of the most confused classes."""
@@ -153,10 +141,8 @@ class Mistakes:
             involved = self.most_confused()[["label", "predicted"]].to_numpy().ravel().tolist()
             names = [name for name in dict.fromkeys(involved + names) if name != NOTHING][:limit]
         names = names + [NOTHING] * self.multi_label
-        place, counts = (
-            {name: i for i, name in enumerate(names)},
-            np.zeros((len(names), len(names)), int),
-        )
+        place = {name: i for i, name in enumerate(names)}
+        counts = np.zeros((len(names), len(names)), int)
         for (true, said), rows in self.cells.items():
             if true in place and said in place:
                 counts[place[true], place[said]] = len(rows)

@@ -109,11 +109,10 @@ class Shipped(Protocol):
     def preprocess(self, images: Images) -> Tensor: ...
 
 
-def _batch(source: Trained | Shipped, images: Images) -> tuple[Tensor, list[str]]:
-    """What the model gets, and the images' names."""
+def _batch(data: object, images: Images) -> tuple[Tensor, list[str]]:
+    """What the model gets from a Classifier or a Learner's `data`, and the images' names."""
     if isinstance(images, Tensor) and images.ndim == 4 and images.is_floating_point():
         return images.detach(), []
-    data = source if isinstance(source, Shipped) else source.data
     if not isinstance(data, Shipped | ImageData):
         raise TypeError(
             "This Learner has loaders of its own, so it cannot preprocess an image. "
@@ -171,11 +170,11 @@ def explain(
     source = learn_or_classifier
     if not isinstance(source, Shipped | Trained):
         raise TypeError(f"explain takes a Learner or a Classifier, not a {type(source).__name__}.")
-    facts: Any = source if isinstance(source, Shipped) else source.data
-    options = facts.options if isinstance(facts, Shipped | ImageData) else None
-    judged = facts if options else facts[0] if isinstance(facts, tuple | list) else facts.train
-    classes = class_names(judged) or []
-    x, paths = _batch(source, images)
+    data: Any = source if isinstance(source, Shipped) else source.data
+    options = data.options if isinstance(data, Shipped | ImageData) else None
+    labelled = data if options else data[0] if isinstance(data, tuple | list) else data.train
+    classes = class_names(labelled) or []
+    x, paths = _batch(data, images)
     if not len(x):
         raise ValueError("There are no images to explain.")
     targets = None if label is None else _targets(label, classes, len(x))
@@ -183,7 +182,7 @@ def explain(
     with nullcontext() if isinstance(source, Shipped) else source.evaluating():
         found = grad_cam(source.model, x, (size[0], size[1]), targets, len(classes))
     logits = found.logits / getattr(source, "temperature", 1.0)
-    is_binary = getattr(judged, "multi_label", False) or logits.shape[1] == 1
+    is_binary = getattr(labelled, "multi_label", False) or logits.shape[1] == 1
     chances = logits.sigmoid() if is_binary else logits.softmax(dim=1)
     return Saliency(
         found.maps.numpy(),

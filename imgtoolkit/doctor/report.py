@@ -75,13 +75,11 @@ def _answer(target: str, arguments: Mapping[str, Any]) -> Result:
         try:
             result: Result = resolve_name(target)(**arguments)
         except Exception as error:
-            frames = [
-                (f.filename, f.lineno, f.name) for f in traceback.extract_tb(error.__traceback__)
-            ]
-            said = [
-                line[:_WIDTH] for line in f"{type(error).__name__}: {error}".split("\n") if line
-            ]
-            result = Result("FAIL", "\n".join(said[: 3 * _LINES] + _places(frames[:0:-1])))
+            stack = traceback.extract_tb(error.__traceback__)[:0:-1]
+            places = _places([(frame.filename, frame.lineno, frame.name) for frame in stack])
+            lines = f"{type(error).__name__}: {error}".split("\n")
+            said = [line[:_WIDTH] for line in lines if line]
+            result = Result("FAIL", "\n".join(said[: 3 * _LINES] + places))
     notes = list(dict.fromkeys(f"warning: {str(warning.message)[:_WIDTH]}" for warning in heard))
     return result._replace(text="\n".join([result.text, *notes[:_LINES]]))
 
@@ -116,7 +114,8 @@ def _ending(status: int) -> str:
 def _listen(stream: IO[str], answers: "SimpleQueue[str]") -> None:
     with stream:
         for line in stream:
-            answers.put(line)
+            if line.startswith('["'):  # any other was printed as Python started
+                answers.put(line)
     answers.put("")
 
 
@@ -150,8 +149,6 @@ class Child:
             print(json.dumps([target, arguments, seconds]), file=process.stdin, flush=True)
         try:
             answer = self._answers.get(timeout=seconds)
-            while answer and not answer.startswith('["'):  # printed as Python started
-                answer = self._answers.get(timeout=seconds)
             ending = "" if answer else _ending(process.wait(seconds))
         except (Empty, subprocess.TimeoutExpired):
             ending = f"hung: no answer in {seconds:g} s"

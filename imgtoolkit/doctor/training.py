@@ -63,10 +63,10 @@ class _Taken(Callback):
             learn.stop()
 
 
-def gradient_errors(device: str, precision: str, seed: int = 0) -> Mapping[str, float]:
+def gradient_errors(device: str, precision: str) -> Mapping[str, float]:
     """By layer, how far its gradient is from the plain one, as a share of that one's length."""
     with preserve_rng():
-        torch.manual_seed(seed)
+        torch.manual_seed(0)
         tuned, plain, taken = _model(Mish), _model(nn.Mish), _Taken()
         x = F.interpolate(torch.randn(_IMAGES, 3, 6, 6), _SIDE, mode="bicubic")
         y = torch.arange(_IMAGES) % _CLASSES

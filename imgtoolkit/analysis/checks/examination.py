@@ -216,6 +216,11 @@ def judge_loss(
             )
 
 # %% ../../../nbs/analysis/checks/examination.ipynb #19d3ce98
+def _copies(inputs: list[Any]) -> list[Any]:
+    """For a forward pass, which may write to its inputs."""
+    return [x.detach().clone() if isinstance(x, Tensor) else x for x in inputs]
+
+
 @contextmanager
 def _fixed_statistics(model: nn.Module, inputs: list[Any]) -> Iterator[None]:
     norms = [m for m in model.modules() if m.training and hasattr(m, "running_var")]
@@ -225,7 +230,7 @@ def _fixed_statistics(model: nn.Module, inputs: list[Any]) -> Iterator[None]:
             for batch_norm in momenta:
                 batch_norm.momentum = 1.0
             if norms:
-                model(*(x.clone() if isinstance(x, Tensor) else x for x in inputs))
+                model(*_copies(inputs))
         finally:
             for batch_norm, momentum in momenta.items():
                 batch_norm.momentum = momentum
@@ -254,7 +259,7 @@ def _trace(model: nn.Module, inputs: list[Any], samples: int) -> list[_Mark]:
         for name, module in hookable_modules(model).items():
             stack.enter_context(module.register_forward_pre_hook(partial(note, name)))
             stack.enter_context(module.register_forward_hook(partial(note, name)))
-        model(*(x.clone() if isinstance(x, Tensor) else x for x in inputs))
+        model(*_copies(inputs))
     return marks
 
 
@@ -373,7 +378,7 @@ class Examination:
     def note_inputs(self, inputs: list[Any]) -> None:
         """Before the forward pass, which may write to them."""
         if not self._inputs:
-            self._inputs = [x.detach().clone() if isinstance(x, Tensor) else x for x in inputs]
+            self._inputs = _copies(inputs)
 
     def note_loss(self, step: Step) -> None:
         """Before the backward pass."""
