@@ -235,6 +235,8 @@ def test_a_sheet_or_a_table_for_each_split(tmp_path):
         assert data.frame["split"].tolist() == ["train"] * 6 + ["valid"] * 3
         assert [*data.frame["label"], *data.test_frame["label"]] == PETS
         assert itk.ImageData.from_origin(data.origin).frame.equals(data.frame)
+        alone = quietly(from_csv, file, valid_column=False)
+        assert alone.frame["label"].tolist() == PETS[:6] and alone.test is None
     assert "_classes.csv has their labels" in refusal(
         itk.ImageData.from_folder, shutil.move(book.parent, tmp_path / ".book").parent
     )

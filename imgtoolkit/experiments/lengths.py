@@ -23,7 +23,7 @@ def shared_batches(schedule: Schedule, short: int, long: int) -> int:
 
 # %% ../../nbs/experiments/lengths.ipynb #9a410547
 def _grows(loader: Any) -> bool:
-    is_progressive = getattr(getattr(loader, "options", None), "progressive", None) is not None
+    is_progressive = getattr(getattr(loader, "options", None), "needs_run_length", False)
     return is_progressive or any(map(_grows, getattr(loader, "loaders", ())))
 
 

@@ -11,8 +11,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import networkx as nx
-
 from ..core.arguments import nearest_hint
 
 # %% ../../nbs/graph/structure.ipynb #8761cb70
@@ -113,6 +111,8 @@ def unique_name(name: str, taken: Collection[str]) -> str:
 # %% ../../nbs/graph/structure.ipynb #6760da6f
 def run_order(wiring: Wiring, prefix: str = "") -> list[str]:
     """The nodes' names, each after all that it needs."""
+    import networkx as nx  # slow to import, and most Learners have no Network
+
     needs: nx.DiGraph[str] = nx.DiGraph()
     needs.add_nodes_from(wiring.nodes)
     for name, node in wiring.nodes.items():

@@ -319,7 +319,9 @@ def _parquet_table(data: bytes, path: StrPath) -> Table:
     return table_from_frame(frame.reset_index() if frame.index.name else frame, str(path))
 
 
-def _workbook_table(path: StrPath, names: Sequence[str], is_image: Callable[[str], bool]) -> Table:
+def _workbook_table(
+    path: StrPath, names: Sequence[str], is_image: Callable[[str], bool], held_out: bool
+) -> Table:
     from python_calamine import CalamineError
 
     try:
@@ -347,6 +349,7 @@ def _workbook_table(path: StrPath, names: Sequence[str], is_image: Callable[[str
             Table(f"{path} [{name}]", "row", []), _frame_rows(book[name], 1), names, is_image
         )
         for role, name in roles.items()
+        if held_out or role == "train" or len(roles) == 1
     }
     return stacked(tables) if len(tables) > 1 else tables.popitem()[1]
 
@@ -358,14 +361,18 @@ def table_from_file(
     sep: str | None = None,
     encoding: str | None = None,
     whole_labels: bool = False,
+    held_out: bool = True,
 ) -> Table:
-    """The table in a file. `names` are the likely `column_key`s of its header."""
+    """The table in a file. `names` are the likely `column_key`s of its header.
+
+    With `held_out`, a workbook's sheets for validation and testing are read too.
+    """
     with Path(path).expanduser().open("rb") as file:
         mark = file.read(4)
     if mark == b"PAR1":
         return _parquet_table(read_bytes(path), path)
     if mark in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        return _workbook_table(path, names, is_image)
+        return _workbook_table(path, names, is_image, held_out)
     text, _ = read_text(path, encoding)
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _json_table(text, path)

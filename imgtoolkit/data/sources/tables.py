@@ -146,9 +146,8 @@ def list_table_file(
 
     def read(path: Path, side: str) -> Table:
         finder = FileFinder(_beside(start, side))
-        table = table_from_file(
-            path, names, finder.knows, sep, encoding, given.label_sep is not None
-        )
+        whole_labels, held_out = given.label_sep is not None, given.valid_column is not False
+        table = table_from_file(path, names, finder.knows, sep, encoding, whole_labels, held_out)
         return _find_files(table, finder, given, listing)
 
     tables = {"train": (table := read(csv, "train"))}
