@@ -55,6 +55,7 @@ def press(view, *keys):
 
 
 def train(view):
+    POLLER.sync()  # its thread may have drawn last while an export kept the Learner busy
     assert not view.training.start_button.disabled
     view.training.start_button.click()
     view.training.wait()
