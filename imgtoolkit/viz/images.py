@@ -6,7 +6,6 @@
 __all__ = ['LARGE', 'tensor_pixels', 'ImageGrid']
 
 # %% ../../nbs/viz/images.ipynb #174297f6
-import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,8 +16,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from .plots import new_figure, plain_text, png_tag
-from .text import as_text_block, text_html
+from .plots import new_figure, plain_text
+from .text import as_text_block, image_tag, text_html
 
 # %% ../../nbs/viz/images.ipynb #86e74545
 _TILE, _LONG_TEXT, LARGE = 96, 40, 384
@@ -33,13 +32,20 @@ def tensor_pixels(image: object) -> NDArray[np.uint8] | None:
     return (255 * values / values.max().clamp(min=1e-12)).round().byte().contiguous().numpy()
 
 # %% ../../nbs/viz/images.ipynb #0f2fab9a
+def _small_tag(pixels: NDArray[np.uint8], caption: str) -> str:
+    image, file = Image.fromarray(pixels), io.BytesIO()
+    width, height = (max(1, round(side * (_TILE / max(image.size)))) for side in image.size)
+    image.resize((width, height)).save(file, "PNG")
+    return image_tag(file.getvalue(), "png", caption)
+
+
 def _large_tag(pixels: NDArray[np.uint8]) -> str:
     image, file = Image.fromarray(pixels), io.BytesIO()
     image.thumbnail((LARGE, LARGE))
     image.save(file, "JPEG", quality=85)
-    source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
     width = round(LARGE * image.width / max(image.size))
-    return f'<img src="{source}" alt="" width="{width}" style="max-width:100%;margin:4px 4px 0 0">'
+    look = f'width="{width}" style="max-width:100%;margin:4px 4px 0 0"'
+    return image_tag(file.getvalue(), "jpeg", look=look)
 
 
 @dataclass(repr=False)
@@ -63,11 +69,6 @@ class ImageGrid:
         for pixels, caption, path, large in zip(
             self.images, self.captions, paths, enlarged, strict=True
         ):
-            image, file = Image.fromarray(pixels), io.BytesIO()
-            scale = _TILE / max(image.size)
-            image.resize(
-                (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
-            ).save(file, "PNG")
             text = text_html(caption).replace("\n", "<br>")
             if path:
                 look = f'title="{text_html(path)}" style="font-size:11px;opacity:0.7"'
@@ -75,8 +76,7 @@ class ImageGrid:
             tile = (
                 f'<div style="display:inline-block;vertical-align:top;width:{width}px;'
                 "margin:0 6px 8px 0;font-size:12px;line-height:1.25;text-align:center;"
-                'overflow-wrap:anywhere">'
-                f"{png_tag(file.getvalue(), caption)}<br>{text}</div>"
+                f'overflow-wrap:anywhere">{_small_tag(pixels, caption)}<br>{text}</div>'
             )
             if large:
                 tile = (

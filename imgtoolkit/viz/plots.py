@@ -7,7 +7,6 @@ __all__ = ['DRAW_LOCK', 'DPI', 'PALETTE', 'new_figure', 'to_png', 'png_tag', 'pl
            'plot_chart', 'plot_schedule', 'epoch_axis', 'plot_runs']
 
 # %% ../../nbs/viz/plots.ipynb #c1774c9b
-import base64
 import io
 import textwrap
 import threading
@@ -26,7 +25,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..core.arguments import check_choice
 from .chart import Chart, Pane, Scale, Series, Style
-from .text import text_html
+from .text import image_tag
 
 # %% ../../nbs/viz/plots.ipynb #584988b1
 DRAW_LOCK = threading.RLock()
@@ -62,8 +61,7 @@ def to_png(figure: Figure) -> bytes:
 
 def png_tag(png: bytes, alt: str) -> str:
     """An `<img>` tag that holds the PNG, which even an untrusted notebook shows."""
-    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    return f'<img src="{source}" alt="{text_html(alt)}" style="max-width:100%">'
+    return image_tag(png, "png", alt)
 
 # %% ../../nbs/viz/plots.ipynb #10c83407
 def plain_text(text: object) -> str:

@@ -20,8 +20,7 @@ from ..engine.readings import BIN_EDGES, MEASURES, LayerReading
 from ..graph.names import module_called
 from ..train.learner import Learner
 from ..train.lr_find.sweep import Sweep
-from ..viz.chart import Chart, Pane, Scale, Series
-from ..viz.histograms import histograms_html
+from ..viz.chart import Chart, Pane, Scale, Series, histograms_html
 from ..viz.plots import colour
 from .jobs import LearnerPanel, any_busy
 from .notices import WAITING, error_html, heading_html, note_html
@@ -72,9 +71,8 @@ def layer_curves_html(readings: dict[int, LayerReading], layer: str) -> str:
         if not np.isnan(np.asarray(pane.series[0].y)).all()
     ]
     if shares.any():
-        parts.append(
-            histograms_html("Histograms of the outputs", steps, shares, BIN_EDGES, _HEIGHT)
-        )
+        title = "Histograms of the outputs"
+        parts.append(histograms_html(title, steps, shares, BIN_EDGES, _HEIGHT, colour(0)))
     grid = "display:grid;grid-template-columns:repeat(auto-fit,minmax(max(260px,34%),1fr))"
     return (
         heading_html(f"{layer or 'The model'} in training")

@@ -169,7 +169,7 @@ function plot(pane, look) {
   const dotted = 'stroke="#888" stroke-dasharray="2 3"';
   parts.push(...spec.borders.map((at) => shareOf(x, at)).filter(isInside).map((at) => rule(at, dotted)));
   if (spec.cursor !== null && isInside(shareOf(x, spec.cursor))) {
-    parts.push(rule(shareOf(x, spec.cursor), 'class="itk-now" stroke="#888"'));
+    parts.push(rule(shareOf(x, spec.cursor), 'stroke="#888"'));
   }
   const [lines, marks] = [[], []];
   for (const curve of [...curves].reverse()) {

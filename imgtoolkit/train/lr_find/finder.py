@@ -11,7 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -24,7 +24,6 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from ...analysis.checks.examination import Examination
-from ...analysis.checks.findings import Finding
 from ...core.arguments import check_choice, check_number
 from ...core.distributed import gather, on_any_rank, sum_over_ranks, world
 from ...core.progress import running_cell
@@ -32,7 +31,6 @@ from ...core.rng import seed_everything
 from ...core.state import preserve_model
 from ...engine.engine import with_loss
 from ...engine.epochs import ResumableLoader
-from ...engine.readings import LayerReading
 from ...engine.step import Step
 from ...optim.plans import RateDriver
 from ...optim.ranger import Ranger
@@ -115,26 +113,19 @@ class Finder:
     jobs: Jobs
     given: tuple[float | None, float | None]  # the limits that are the user's
     on_step: OnUpdate
-    rows: list[tuple[int, float, float]] = field(default_factory=list)
-    trials: list[tuple[float, float]] = field(default_factory=list)
     has_history: bool = False
-    diverged: bool = False
-    findings: list[Finding] = field(default_factory=list)
-    readings: dict[float, LayerReading] = field(default_factory=dict)
-    spreads: list[float] = field(default_factory=list)
-    died_at: float | None = None
 
     def __post_init__(self) -> None:
         start, end = self.given
-        self.limits = start or min(START, (end or END) / 1e4), end or max(END, (start or 0) * 1e4)
+        limits = start or min(START, (end or END) / 1e4), end or max(END, (start or 0) * 1e4)
+        self.rows, self.trials = list[tuple[int, float, float]](), list[tuple[float, float]]()
+        self.seen = Sweep(pd.DataFrame(), limits)  # all of the result but those two tables
 
     def so_far(self) -> Sweep:
         """The result, as far as it has got."""
         frame = pd.DataFrame(self.rows, columns=["repeat", "lr", "loss"])
         trials = pd.DataFrame(self.trials, columns=["lr", "loss"], dtype=float)
-        seen: dict[str, Any] = {"spreads": list(self.spreads), "died_at": self.died_at}
-        sweep = Sweep(frame, self.limits, self.diverged, trials, **seen)
-        return replace(sweep, readings=dict(self.readings), findings=self.findings)
+        return replace(self.seen, frame=frame, trials=trials, readings=dict(self.seen.readings))
 
     @property
     def stopped(self) -> bool:
@@ -168,11 +159,11 @@ class Finder:
                 driver.set(lr)
                 group = list(islice(batches, setup.options.accumulate))
                 if lr in watched:
-                    watch.measure(engine, partial(self.readings.__setitem__, lr))
+                    watch.measure(engine, partial(self.seen.readings.__setitem__, lr))
                 loss, _ = engine.train_step(
                     group, setup.loss, optimizer, notify, watch.forward_pass
                 )
-                self.setup.hooks.call([watch], "after_step")
+                setup.hooks.call([watch], "after_step")
                 both = torch.stack([loss, _spread(last[0].outputs).to(loss)]).cpu()
                 mean, spread = (sum_over_ranks(both, engine.device) / world().size).tolist()
                 yield mean, spread
@@ -180,48 +171,49 @@ class Finder:
                     return
 
     def _note_findings(self, examination: Examination) -> None:
-        self.findings = gather(examination.findings(swapping=True))[0]
+        self.seen.findings = gather(examination.findings(swapping=True))[0]
 
     def _sweep(self, steps: int, repeat: int) -> None:
-        lrs, seen = np.geomspace(*self.limits, steps).tolist(), []
-        self.spreads = []
+        lrs, losses, spreads = np.geomspace(*self.seen.limits, steps).tolist(), [], []
         watched = lrs[:: -(-steps // 100)] if self.setup.options.watch and not repeat else []
-        with closing(self._losses(lrs, repeat, watched)) as losses:
-            for (loss, spread), lr in zip(losses, lrs, strict=False):
+        with closing(self._losses(lrs, repeat, watched)) as results:
+            for (loss, spread), lr in zip(results, lrs, strict=False):
                 self.rows.append((repeat, lr, loss))
-                seen.append(loss)
-                self.spreads.append(spread)
+                losses.append(loss)
+                spreads.append(spread)
+                self.seen.spreads = list(spreads)
                 self.on_step(self.so_far)
-                if has_died := _has_died(self.spreads):
-                    self.died_at = lrs[len(seen) - 5]
-                if has_died or _has_diverged(seen):
-                    self.diverged = True
+                if has_died := _has_died(spreads):
+                    self.seen.died_at = lrs[len(losses) - 5]
+                if has_died or _has_diverged(losses):
+                    self.seen.diverged = True
                     return
 
     def _look_elsewhere(self) -> bool:
         """Move a limit that is not the user's, if that would help. Returns whether one was."""
-        wanted, (start, end) = self.so_far().wants_rates, self.limits
+        wanted, (start, end) = self.so_far().wants_rates, self.seen.limits
+        limits = start, end
         if wanted > 0 and self.given[1] is None:
-            self.limits = self.given[0] or start * 1000, max(end, min(HIGHEST, end * 1000))
+            limits = self.given[0] or start * 1000, max(end, min(HIGHEST, end * 1000))
         elif wanted < 0 and self.given[0] is None:
-            self.limits = min(start, max(LOWEST, start / 1000)), self.given[1] or end / 1000
-        if self.limits == (start, end):
+            limits = min(start, max(LOWEST, start / 1000)), self.given[1] or end / 1000
+        if limits == (start, end):
             return False
-        self.rows, self.readings, self.diverged, self.died_at = [], {}, False, None
+        self.rows, self.seen = [], Sweep(pd.DataFrame(), limits, findings=self.seen.findings)
         return True
 
     def _try_rate(self, peak: float, steps: int) -> None:
-        seen, spreads = [], []
-        with closing(self._losses(trial_rates(peak, steps), 0)) as losses:
-            for loss, spread in losses:
-                seen.append(loss)
+        losses, spreads = [], []
+        with closing(self._losses(trial_rates(peak, steps), 0)) as results:
+            for loss, spread in results:
+                losses.append(loss)
                 spreads.append(spread)
                 self.on_step(self.so_far)
-                if _has_diverged(seen) or _has_died(spreads):
+                if _has_diverged(losses) or _has_died(spreads):
                     self.trials.append((peak, math.inf))
                     return
-        if len(seen) == steps:
-            self.trials.append((peak, final_loss(seen)))
+        if len(losses) == steps:
+            self.trials.append((peak, final_loss(losses)))
 
     def run(self, steps: int, repeats: int, trials: bool) -> Sweep:
         """Sweep, and then try rates, until that is done or stopped."""
@@ -236,7 +228,7 @@ class Finder:
                 self._sweep(steps, repeat)
         while trials and not self.stopped and (lr := self.so_far().next_trial):
             self._try_rate(lr, length)
-        return replace(self.so_far(), cut_short=not self.diverged and len(self.rows) < steps)
+        return replace(self.so_far(), cut_short=not self.seen.diverged and len(self.rows) < steps)
 
 
 def check_sweep(

@@ -9,10 +9,11 @@ __all__ = ['Values', 'MIN_STEPS', 'HIGHEST', 'LOWEST', 'Reading', 'Sweep']
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from ...analysis.checks.findings import Finding
@@ -20,12 +21,9 @@ from ...analysis.layer_health import Break, first_break
 from ...core.progress import running_cell
 from ...engine.readings import LayerReading, readings_table
 from .trials import Search
+from ...viz.chart import Chart, Pane, Scale, Series
+from ...viz.plots import colour, plot_chart, png_tag, styled, to_png
 from ...viz.text import number_text, text_html
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from imgtoolkit.viz.chart import Chart
 
 Values = NDArray[Any]
 
@@ -173,9 +171,8 @@ class Sweep:
 
     @cached_property
     def _guess(self) -> Reading:
-        if hopeless := [
-            finding for finding in self.findings if finding.kind in ("ignores_input", "nan")
-        ]:
+        hopeless = [found for found in self.findings if found.kind in ("ignores_input", "nan")]
+        if hopeless:
             advice = "No learning rate can mend that: run learn.check()."
             return Reading(None, f"{hopeless[0].message} {advice}")
         if self.cut_short:
@@ -265,11 +262,8 @@ class Sweep:
         room = max(start - low, 0.3 * abs(start), 1e-6)
         return low - 0.3 * room, start + 0.6 * room
 
-    def chart(self, chosen: float | None = None, *, running: bool = False) -> "Chart":
+    def chart(self, chosen: float | None = None, *, running: bool = False) -> Chart:
         """The losses and the trial fits; unless `running`, the rules of thumb and the two rates."""
-        from imgtoolkit.viz.chart import Chart, Pane, Scale, Series
-        from imgtoolkit.viz.plots import colour
-
         curve, steps, limits = self.curve, self.frame[:1500], self._losses_shown
         series = [
             Series("smoothed", curve["lr"], curve["smooth"], colour(0), "bold"),
@@ -295,22 +289,21 @@ class Sweep:
         axis, band = Scale(*self.limits, log=True), None if running else self.range
         return Chart([pane], axis, "learning rate", band=band, picks=True)
 
-    def plot(self, *, chosen: float | None = None, style: str = "notebook") -> "Figure":
+    def plot(self, *, chosen: float | None = None, style: str = "notebook") -> Figure:
         """The losses, the trials, the rules and the suggestion. `style="paper"` is for print."""
-        from imgtoolkit.viz.plots import plot_chart, styled
-
         return styled(plot_chart(self.chart(chosen)), style)
 
-    def html(self, *, running: bool = False, chosen: float | None = None) -> str:
-        """The plot above the verdict."""
-        from imgtoolkit.viz.plots import png_tag, to_png
+    @property
+    def progress_text(self) -> str:
+        """How far it has got, while it runs."""
+        if self.trials.empty:
+            return f"Sweeping: step {len(self.frame)}"
+        return f"Trying rates in short fits: {len(self.trials)} done"
 
-        under_way = f"Sweeping: step {len(self.frame)}"
-        if not self.trials.empty:
-            under_way = f"Trying rates in short fits: {len(self.trials)} done"
-        verdict = under_way if running else repr(self)
-        plot = png_tag(to_png(self.plot(chosen=chosen)), "Loss by learning rate")
-        return f"{plot}<p>{text_html(verdict)}</p>"
+    def html(self, *, running: bool = False) -> str:
+        """The plot above the verdict."""
+        plot = png_tag(to_png(self.plot()), "Loss by learning rate")
+        return f"{plot}<p>{text_html(self.progress_text if running else repr(self))}</p>"
 
     def _repr_html_(self) -> str:
         return "<span></span>" if self.drawn_in and self.drawn_in == running_cell() else self.html()
@@ -320,11 +313,10 @@ class Sweep:
             return f"No suggestion. {self.problem}"
         low, high = self.range
         basis = f"after {len(self.trials)} trial fits" if self._verdict else "from the sweep alone"
-        text = (
-            f"Suggested learning rate: {self.suggestion:.2g} (try {low:.2g} to {high:.2g}), {basis}"
-        )
+        text = f"Suggested learning rate: {self.suggestion:.2g} (try {low:.2g} to {high:.2g})"
+        text += f", {basis}"
         if self.died_at:
             text += f". From {self.died_at:.2g} on, the network died: its outputs became constant"
-        return text + "".join(
-            f". But run learn.check() first. {x.message}" for x in self.findings[:1]
-        )
+        if self.findings:
+            text += f". But run learn.check() first. {self.findings[0].message}"
+        return text
