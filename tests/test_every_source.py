@@ -87,6 +87,7 @@ def test_a_wrong_label_is_shown_found_and_corrected(sources, kind, tmp_path):
     view = itk.review(learn)
     view.job.start()
     view.job.wait()
+    assert "data:image/jpeg" in view.card.html and "unreadable" not in view.card.html
     view.close()
     found = itk.audit(learn, progress=False)
     assert found.frame[["path", "suggested"]].values.tolist() == [[data.frame["path"][0], "red"]]

@@ -14,7 +14,7 @@ from torch import nn
 import imgtoolkit as itk
 from imgtoolkit.core.state import cpu_copy
 from imgtoolkit.widgets.base import POLLER
-from imgtoolkit.widgets.next_fit import NextFit
+from imgtoolkit.widgets.next_fit import next_fit_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This fit has collapsed")
 
@@ -227,7 +227,7 @@ def test_a_drag_counts_with_the_axis_in_steps():
     shown = pane(bench.plotter, "Learning rate")
     drag = {"shape": shown["shape"] | {"lr": 0.02}, "changed": ["lr"], "turn": ""}
     bench.plotter.view.receive(drag | {"from": shown["start"]})
-    assert NextFit(learn).shape.lr == 0.02 and not bench.plotter.message.value
+    assert next_fit_of(learn).shape.lr == 0.02 and not bench.plotter.message.value
 
 
 def test_a_stopped_sweep_gives_no_advice_and_a_field_is_refused_in_its_own_words():

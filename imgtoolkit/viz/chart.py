@@ -304,7 +304,7 @@ _MOST_COLUMNS, _LABEL_EVERY = 60, 4
 
 
 def histograms_html(
-    title: str, steps: Sequence[int], shares: Values, edges: Values, height: int, color: str
+    title: str, steps: Sequence[int], shares: Values, edges: NDArray[Any], height: int, color: str
 ) -> str:
     """`shares` has a row of bins for each of `steps`; the bins meet at `edges`."""
     shown = np.unique(np.linspace(0, len(steps) - 1, _MOST_COLUMNS).round().astype(int))

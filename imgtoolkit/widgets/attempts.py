@@ -60,16 +60,12 @@ def tried_html(learn: Learner) -> str:
     """A row for each, with a button that keeps it."""
     rows = []
     for i, (name, fit) in enumerate(tried_fits(learn).items()):
-        score = leading_score(fit)
+        score, is_kept = leading_score(fit), fit.end == learn.run.head
         result = f"{score[0]} {score_text(*score)}" if score else ""
         result += f" ({fit.status})" * (fit.status != "finished")
         look = 'class="itk-plain itk-once"' + " disabled" * learn.busy
         keep = f'<button {look} data-key="{i}" aria-label="Keep {text_html(name)}">Keep</button>'
-        cells = (
-            text_html(name),
-            text_html(result),
-            "<b>kept</b>" if fit.end == learn.run.head else keep,
-        )
+        cells = text_html(name), text_html(result), "<b>kept</b>" if is_kept else keep
         rows.append("".join(f'<td style="text-align:left">{cell}</td>' for cell in cells))
     return as_text_block(f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>") if rows else ""
 
@@ -91,7 +87,7 @@ def outcome_text(learn: Learner) -> str:
     """What the last fit changed, once it has ended."""
     run, end = learn.run, kept(learn, Attempts).taken_back
     if end and run.tree.redo[-1:] == [end]:
-        said = change_text(learn, run.fit_at(end)).replace("now", "after")
+        said = change_text(learn, run.fit_at(end), "after")
         return f"That fit was worse, so it was undone ({said}). Redo takes it all the same."
     fit = run.fit
     return change_text(learn, fit) if fit and fit.status != "running" else ""

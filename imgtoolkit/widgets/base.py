@@ -35,7 +35,7 @@ class Poller:
     def __init__(self) -> None:
         self.panels: weakref.WeakSet[Panel] = weakref.WeakSet()
         self.thread: threading.Thread | None = None
-        self.round: object = None  # the same while all panels are asked in turn
+        self.round: dict[Any, Any] | None = None  # what panels share while they are asked in turn
         self._pause, self._asked_at = _SHORTEST_PAUSE, 0.0
 
     def add(self, panel: "Panel") -> None:
@@ -51,7 +51,7 @@ class Poller:
     def sync(self) -> None:
         """Bring every panel up to date now."""
         with LOCK:
-            start, self.round = time.thread_time(), object()
+            start, self.round = time.thread_time(), {}
             try:
                 for panel in list(self.panels):
                     panel.sync()
@@ -188,7 +188,10 @@ class Panel(w.VBox):
     def acting(
         self, action: Callable[[Any], object], *, raises: bool = False, field: str = ""
     ) -> Callable[[Any], None]:
-        """`action` as a control's handler: its error is shown, or raised, and all is redrawn."""
+        """`action` as a control's handler: its error is shown, or raised, and all is redrawn.
+
+        The controls and traits that it sets are not taken for the user's doing.
+        """
 
         def handle(event: Any) -> None:
             with LOCK:
@@ -196,7 +199,8 @@ class Panel(w.VBox):
                     return
                 self.message.value = ""
                 try:
-                    action(event)
+                    with self.drawing():
+                        action(event)
                 except Exception as error:  # from a control, a traceback would go to a hidden log
                     if raises:
                         raise
@@ -211,13 +215,21 @@ class Panel(w.VBox):
 
         return handle
 
-    def bind(self, control: w.Widget, action: Callable[[Any], object]) -> None:
-        """Call `action` with each value that the user gives `control`."""
+    def button(
+        self, label: str, action: Callable[[], object], tooltip: str = "", *, repeats: bool = False
+    ) -> w.Button:
+        """A button that calls `action`. Unless it `repeats`, it takes a double click for one."""
+        made = w.Button(description=label, tooltip=tooltip)
+        made.on_click(self.acting(lambda _: action()))
+        return made if repeats else made.add_class("itk-once")
+
+    def bind(self, control: w.Widget, action: Callable[[Any], object] = lambda _: None) -> None:
+        """Call `action` with each value that the user gives `control`, and redraw."""
         label = getattr(control, "description", "").partition(" (")[0]
         control.observe(self.acting(lambda change: action(change["new"]), field=label), "value")
 
-    def bind_trait(self, name: str, action: Callable[[Any], object]) -> None:
-        """Call `action` with each value that a program gives this panel's trait `name`."""
+    def bind_trait(self, name: str, action: Callable[[Any], object] = lambda _: None) -> None:
+        """The same for each value that a program gives this panel's trait `name`."""
         self.observe(self.acting(lambda change: action(change["new"]), raises=True), name)
 
     def _copy(self) -> str:

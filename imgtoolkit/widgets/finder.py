@@ -18,13 +18,12 @@ from ..core.arguments import check_number
 from ..train.learner import Learner
 from ..train.lr_find.finder import END, START, check_sweep
 from ..train.lr_find.sweep import Sweep
-from ..viz.chart import Chart
-from .controls import button, dropdown, in_a_fields_words, number_field, row, show
+from .controls import dropdown, in_a_fields_words, number_field, row, show
 from .health import HEALTH_CHOICES, SweepDiagram, watch_box
-from .jobs import Job, LearnerPanel, kept, revision_of, take_over
-from .next_fit import NextFit, choose_lr, chosen_lr
+from .jobs import Job, LearnerPanel, kept, revision_of
+from .next_fit import draft_of, next_fit_of
 from .notices import heading_html, note_html, warning_html
-from .view import Message, View
+from .view import ChartView, Message, View
 
 # %% ../../nbs/widgets/finder.ipynb #74f88fe6
 @dataclass
@@ -44,41 +43,24 @@ class LRFinder(LearnerPanel):
         super().__init__(learn)
         start, end = learn.sweep.limits if learn.sweep else (START, END)
         self.start, self.end = number_field("From", value=start), number_field("To", value=end)
-        self.steps, self.repeats = (
-            number_field("Steps", value=100),
-            number_field("Repeats", value=1),
-        )
+        self.steps = number_field("Steps", value=100)
+        self.repeats = number_field("Repeats", value=1)
         self.trials = w.Checkbox(value=True, description="Check with trial fits", indent=False)
         self.rate = number_field("Learning rate", "The peak rate to train at")
         self.job, self.verdict = Job(self, "lr_find", "Run sweep", self.run), w.HTML()
-        self.view = View(self.acting(self._receive), ["view", "chart", "sweep"])
-        self.apply_button = button(
-            "", self.acting(lambda _: NextFit(self.shown).change(lr=self.lr))
-        )
+        self.view = ChartView(self.acting(self._receive), ["view", "chart", "sweep"])
+        self.apply_button = self.button("", lambda: next_fit_of(self.shown).change(lr=self.lr))
         self.watch, self.color_by = watch_box(self), dropdown("Colour by", HEALTH_CHOICES, 120)
-        self.bind(self.color_by, lambda _: None)
         self.layers, self.first_break, self._picture = SweepDiagram(), w.HTML(), View()
         self._pointed: float | None = None
-        self._chart: Chart | None = None
+        self.bind(self.color_by)
         self.bind(self.rate, self._choose)
         self.bind_trait("lr", lambda lr: None if lr is None else self._choose(lr))
-        settings = row(
-            self.start,
-            self.end,
-            self.steps,
-            self.repeats,
-            self.trials,
-            self.watch,
-            self.job.start_button,
-            self.job.stop_button,
-        )
-        results = [
-            self.view,
-            self.verdict,
-            row(self.rate, self.apply_button, self.color_by),
-            self.message,
-        ]
-        self.lay_out([settings, self.job.message, *results, self.first_break, self._picture])
+        fields = self.start, self.end, self.steps, self.repeats, self.trials, self.watch
+        settings = row(*fields, self.job.start_button, self.job.stop_button)
+        choice = row(self.rate, self.apply_button, self.color_by)
+        results = self.view, self.verdict, choice, self.message, self.first_break, self._picture
+        self.lay_out([settings, self.job.message, *results])
 
     @property
     def sweep(self) -> Sweep | None:
@@ -107,7 +89,6 @@ class LRFinder(LearnerPanel):
             def note(so_far: Callable[[], Sweep]) -> None:
                 kept(learn, _UnderWay).so_far = so_far
 
-            take_over(learn)
             try:
                 learn.lr_find(**settings, on_update=note)
             finally:
@@ -122,7 +103,7 @@ class LRFinder(LearnerPanel):
 
     def _choose(self, lr: float) -> None:
         check_number("lr", lr, 1e-20)
-        choose_lr(self.shown, lr)
+        draft_of(self.shown).choose_lr(lr, self.shown.run.fit)
 
     @property
     def _is_stale(self) -> bool:
@@ -130,47 +111,35 @@ class LRFinder(LearnerPanel):
 
     def state(self) -> object:
         so_far = kept(self.shown, _UnderWay).so_far
-        under_way = so_far and (len(so_far().frame), len(so_far().trials))
-        return (
-            self.job.state(),
-            id(self.sweep),
-            self._is_stale,
-            self.shown.watch,
-            under_way,
-            chosen_lr(self.shown),
-            NextFit(self.shown).state(),
-        )
+        sweep = id(self.sweep), self._is_stale, so_far and so_far().progress_text
+        choice = draft_of(self.shown).chosen_lr, next_fit_of(self.shown).state()
+        return self.job.state(), self.shown.watch, sweep, choice
 
     def redraw(self) -> None:
         self.job.redraw()
-        self.lr = self.rate.value = chosen_lr(self.shown)
+        self.lr = self.rate.value = draft_of(self.shown).chosen_lr
         so_far = kept(self.shown, _UnderWay).so_far
-        sweep = so_far() if so_far else self.sweep
-        self._chart = sweep.chart(self.lr, running=bool(so_far)) if sweep else None
-        chart = self._chart.html() if self._chart else ""
-        self.view.html = f"<div data-watched>{chart}</div>" if sweep and sweep.readings else chart
-        if sweep is None:
-            self.verdict.value = note_html("Run a sweep, then click the curve or type a rate.")
-        elif so_far:
-            trying = f"Trying rates in short fits: {len(sweep.trials)} done"
-            self.verdict.value = note_html(
-                f"Sweeping: step {len(sweep.frame)}" if sweep.trials.empty else trying
-            )
-        else:
-            said = re.sub(r"\b(start|end|steps)=", lambda name: _FIELDS[name[1]], repr(sweep))
-            self.verdict.value = (warning_html if sweep.problem else heading_html)(said)
-            self.verdict.value += warning_html(
-                "The model or its data has changed since this sweep." * self._is_stale
-            )
-        plan = NextFit(self.shown)
-        show(self.apply_button, plan.fit and self.lr and self.lr != plan.shape.lr and not so_far)
-        if plan.fit and not so_far:
+        sweep, running = so_far() if so_far else self.sweep, bool(so_far)
+        chart = sweep.chart(self.lr, running=running) if sweep else None
+        self.view.draw(chart, "data-watched" if sweep and sweep.readings else "")
+        self.verdict.value = self._verdict(sweep, running=running)
+        plan = next_fit_of(self.shown)
+        show(self.apply_button, plan.fit and self.lr and self.lr != plan.shape.lr and not running)
+        if plan.fit and not running:
             self.apply_button.description = f"Use as the peak of fit {plan.fit.number + 1}"
-            unfinished = (
+            self.verdict.value += note_html(
                 f"Fit {plan.fit.number + 1} is unfinished. A rate chosen here is for a new fit."
             )
-            self.verdict.value += note_html(unfinished)
-        self._draw_layers(sweep, running=bool(so_far))
+        self._draw_layers(sweep, running=running)
+
+    def _verdict(self, sweep: Sweep | None, *, running: bool) -> str:
+        if sweep is None:
+            return note_html("Run a sweep, then click the curve or type a rate.")
+        if running:
+            return note_html(sweep.progress_text)
+        said = re.sub(r"\b(start|end|steps)=", lambda name: _FIELDS[name[1]], repr(sweep))
+        stale = "The model or its data has changed since this sweep." * self._is_stale
+        return (warning_html if sweep.problem else heading_html)(said) + warning_html(stale)
 
     def _draw_layers(self, sweep: Sweep | None, *, running: bool) -> None:
         self.watch.value, is_watched = self.shown.watch, bool(sweep and sweep.readings)
@@ -189,11 +158,8 @@ class LRFinder(LearnerPanel):
 
     @property
     def saved_html(self) -> str:
-        return (
-            str(self._chart.images() + self.verdict.value + self.first_break.value)
-            if self._chart
-            else ""
-        )
+        chart = self.view.saved_html
+        return chart and str(chart + self.verdict.value + self.first_break.value)
 
 
 def lr_finder(learn: Learner) -> LRFinder:

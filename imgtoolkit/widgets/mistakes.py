@@ -7,6 +7,7 @@ __all__ = ['MistakesView', 'mistakes']
 
 # %% ../../nbs/widgets/mistakes.ipynb #09acec46
 import re
+from collections.abc import Sequence
 
 import ipywidgets as w
 import pandas as pd
@@ -16,16 +17,8 @@ from ..analysis.mistakes import Mistakes
 from ..analysis.saliency import explain
 from ..train.learner import Learner
 from ..viz.text import matrix_html, table_html
-from .controls import dropdown, page_buttons, row, show
-from imgtoolkit.widgets.jobs import (
-    Job,
-    LearnerPanel,
-    Measured,
-    any_busy,
-    is_unloaded,
-    kept,
-    take_over,
-)
+from .controls import dropdown, row, show
+from .jobs import Job, LearnerPanel, Measured, any_busy, is_unloaded, kept
 from imgtoolkit.widgets.notices import (
     WAITING,
     count_of,
@@ -91,38 +84,26 @@ class MistakesView(LearnerPanel):
 
     def __init__(self, learn: Learner) -> None:
         super().__init__(learn)
-        self.job = Job(self, "mistakes", "Look at mistakes", self._look)
+        self.job = Job(self, "mistakes", "Look at mistakes", lambda: self.job.run(_find))
         self.pairs = dropdown("Most confused", [], 380)
-        self.back_button, self.next_button = page_buttons(self.acting, self._turn_page)
+        self.back_button = self.button("Previous", lambda: self._turn_page(-1), repeats=True)
+        self.next_button = self.button("Next", lambda: self._turn_page(1), repeats=True)
         self.saliency = w.Checkbox(description="Show what counted", indent=False)
         self.saliency.tooltip = "Lay the evidence for the model's answer over each image"
         self.note, self.title = w.HTML(), w.HTML()
         self.matrix, self.pictures = View(self.acting(self._clicked)), View()
         self.scores, self._saved_scores = View(), ""
         self._listed: Mistakes | None = None
-        self._shown: object = None
-        self._counts, self._pager = (
-            pd.DataFrame(),
-            row(self.back_button, self.next_button, self.saliency, self.title),
-        )
-        self.bind(self.pairs, lambda pair: self._turn(pair or None, 0))
-        self.bind_trait("cell", lambda cell: self._turn(cell, 0))
-        self.bind(self.saliency, lambda _: None)
-        self.bind_trait("page", lambda _: None)
+        self._counts, self._pictured = pd.DataFrame(), object()
+        self._pager = row(self.back_button, self.next_button, self.saliency, self.title)
+        self.bind(self.pairs, self._choose)
+        self.bind_trait("cell", self._choose)
+        self.bind(self.saliency)
+        self.bind_trait("page")
         show(self.job.stop_button, False)
         top = row(self.job.start_button, self.job.stop_button, self.pairs)
-        self.lay_out(
-            [
-                top,
-                self.job.message,
-                self.message,
-                self.note,
-                self.matrix,
-                self._pager,
-                self.pictures,
-                self.scores,
-            ]
-        )
+        results = self.matrix, self._pager, self.pictures, self.scores
+        self.lay_out([top, self.job.message, self.message, self.note, *results])
 
     @property
     def result(self) -> Mistakes | None:
@@ -146,29 +127,18 @@ class MistakesView(LearnerPanel):
 
     def catch_up(self) -> None:
         """Predict in the background, if the result is out of date and nothing else is going on."""
-        learn = self.learn
-        if not (self.is_current or any_busy() or is_unloaded(learn)) and (
-            self.result or learn.history.step_rows
-        ):
+        is_wanted = self.result or self.learn.history.step_rows
+        if is_wanted and not (self.is_current or any_busy() or is_unloaded(self.learn)):
             self.job.run(_find)
 
-    def _look(self) -> None:
-        def look(learn: Learner) -> None:
-            take_over(learn)
-            _find(learn)
-
-        self.job.run(look)
-
     def _turn_page(self, by: int) -> None:
-        self._turn(self.cell, self.page + by)
+        self.page = max(0, self.page + by)
 
-    def _turn(self, cell: tuple[str, str] | None, page: int) -> None:
-        with self.drawing():
-            self.cell, self.page = cell and tuple(cell), max(0, page)
+    def _choose(self, cell: Sequence[str] | None) -> None:
+        self.cell, self.page = tuple(cell) if cell else None, 0
 
     def _clicked(self, click: Message) -> None:
-        label, predicted = (self._counts.index[int(i)] for i in click["key"].split(","))
-        self._turn((label, predicted), 0)
+        self._choose([self._counts.index[int(i)] for i in click["key"].split(",")])
 
     def state(self) -> object:
         return self.job.state(), id(self.result), self._doubt(), any_busy()
@@ -186,7 +156,7 @@ class MistakesView(LearnerPanel):
         if result is not self._listed:
             self._list(result)
             if not {*(self.cell or ())} <= result.short_names.keys():  # of other data
-                self._turn(None, 0)
+                self._choose(None)
         listed = [pair for _, pair in self.pairs.options]
         self.pairs.value = (self.cell or ()) if (self.cell or ()) in listed else None
         self.matrix.html = matrix_html(self._counts, buttons=True, chosen=self.cell)
@@ -197,13 +167,13 @@ class MistakesView(LearnerPanel):
         title = "Labelled {}, predicted {}".format(*self.cell) if self.cell else "Highest loss"
         among = f"{first + 1}–{last} of {count:,}" if count > _PAGE else count_of(count, "image")
         self.title.value = heading_html(f"{title}: {among}")
-        if self._shown == (page := (self.cell, first, self.saliency.value)):
+        if self._pictured == (page := (self.cell, first, self.saliency.value)):
             return
         # A dataset's transforms may draw random numbers, which a fit on another thread would miss.
         if result.dataset is not None and any_busy():
-            self._shown, self.pictures.html = None, note_html(WAITING)
+            self._pictured, self.pictures.html = None, note_html(WAITING)
         else:
-            self._shown = page
+            self._pictured = page
             self.pictures.html = self._page_html(result, first)
 
     def _page_html(self, result: Mistakes, first: int) -> str:
@@ -211,7 +181,7 @@ class MistakesView(LearnerPanel):
         if not (self.saliency.value and grid.images):
             return grid.html()
         if any_busy() or not self.is_current:
-            self._shown = None
+            self._pictured = None
             return note_html("What counted needs the same model, and no job running.") + grid.html()
         rows = self.rows.iloc[first : first + _PAGE]
         labels = None if result.multi_label else list(rows["predicted"])
@@ -219,14 +189,12 @@ class MistakesView(LearnerPanel):
             maps = explain(self.learn, result.images(rows), label=labels)
         except ValueError as error:  # such as a model with no places to point at
             return error_html(error) + grid.html()
-        grid.images, grid.enlarged = (
-            [*maps.overlays],
-            [*zip(maps.images, maps.overlays, strict=True)],
-        )
+        grid.images = [*maps.overlays]
+        grid.enlarged = [*zip(maps.images, maps.overlays, strict=True)]
         return grid.html()
 
     def _list(self, result: Mistakes) -> None:
-        self._listed, self._shown, self._counts = result, None, result.confusion(_MATRIX_CLASSES)
+        self._listed, self._pictured, self._counts = result, None, result.confusion(_MATRIX_CLASSES)
         self.scores.html, self._saved_scores = _scores_html(result)
         pairs = result.most_confused().head(_LISTED_PAIRS)
         short = result.short_names

@@ -32,7 +32,7 @@ from ..graph.names import call_name
 from ..train.learner import Learner
 from ..viz.text import as_text_block, number_text, text_html
 from .base import Panel
-from .controls import button, dropdown, row, text_field
+from .controls import dropdown, row, text_field
 from .health import HEALTH_CHOICES, known_to, layer_curves_html
 from .notices import note_html, warning_html
 from .view import Message, View
@@ -136,30 +136,23 @@ class NetworkExplorer(Panel):
         }
         self._controls["search"].continuous_update = True
         self._list = dropdown("Layer", [], 280)
-        self._open = button("Open block", self.acting(lambda _: self._choose(self.selected)))
-        self._up = button("Up", self.acting(self._go_up), "Go to the enclosing block").remove_class(
-            "itk-once"
-        )
-        again = button(
-            "Measure again",
-            self.acting(lambda _: self.refresh()),
-            "Use the model's present weights",
-        )
+        self._open = self.button("Open block", lambda: self._choose(self.selected))
+        self._up = self.button("Up", self._go_up, "Go to the enclosing block", repeats=True)
+        again = self.button("Measure again", self.refresh, "Use the model's present weights")
         self._warning, self._details, self._curves = w.HTML(), w.HTML(), View()
         self._picture = View(self.acting(self._receive), ["view", "explorer"])
         self._take(first)
         for name, control in self._controls.items():
-            self.bind(control, partial(self._set, name))
+            self.bind(control, partial(setattr, self, name))
         self.bind(self._list, self._reveal)
         for name in (*self._controls, "opened"):
-            self.bind_trait(name, lambda _: None)
+            self.bind_trait(name)
         self.bind_trait(
             "selected", lambda path: None if path in self.diagram.drawn else self._reveal(path)
         )
         rows = row(*self._controls.values()), row(self._list, self._open, self._up, again)
-        self.lay_out(
-            [*rows, self.message, self._warning, self._details, self._picture, self._curves]
-        )
+        results = self._warning, self._details, self._picture, self._curves
+        self.lay_out([*rows, self.message, *results])
 
     @traitlets.validate("selected", "opened")
     def _check_path(self, proposal: Any) -> Any:
@@ -245,10 +238,8 @@ class NetworkExplorer(Panel):
 
     def _take(self, measurement: Measurement) -> None:
         with self.drawing():
-            self._outline, self._warning.value = (
-                measurement.outline,
-                warning_html(measurement.warning),
-            )
+            self._outline = measurement.outline
+            self._warning.value = warning_html(measurement.warning)
             self._layers = {layer.path: layer for layer in self._outline.root.walk()}
             self._texts.clear()
             parents = parents_under(self._outline.root)
@@ -264,15 +255,10 @@ class NetworkExplorer(Panel):
         is_watched = self._is_watched
         costs = [("type", "type"), ("parameters", "params"), ("FLOPs", "flops")]
         choices = (*costs[: 2 + self._outline.measured], *HEALTH_CHOICES * is_watched)
-        if choices != tuple(self._controls["color_by"].options):
-            self._controls["color_by"].options = choices
+        self._controls["color_by"].options = choices
         if is_watched != self._was_watched and self.color_by in ("type", *_HEALTH):
             self.color_by = "dead" if is_watched else "type"
         self._was_watched = is_watched
-
-    def _set(self, name: str, value: object) -> None:
-        with self.drawing():
-            setattr(self, name, value)
 
     def _receive(self, message: Message) -> None:
         if "width" in message:
@@ -287,31 +273,29 @@ class NetworkExplorer(Panel):
 
     def _choose(self, path: str | None) -> None:
         if path in self._layers:
-            self._set("selected", path)
+            self.selected = path
             if self._layers[path].children:
-                self._set("opened", path)
+                self.opened = path
 
     def _reveal(self, path: str | None) -> None:
         """Select a layer, and open the block that has a box for it."""
-        self._set("selected", path)
-        if path in self._parents:
-            self._set("opened", self._parents[path])
-            self._draw_diagram()
-            if path not in self.diagram.drawn:
-                self._show_inside(path)
-
-    def _show_inside(self, path: str) -> None:
+        self.selected = path
+        if path not in self._parents:
+            return
+        self.opened = self._parents[path]
+        self._draw_diagram()
+        if path in self.diagram.drawn:
+            return
         if self._layers[path].children:
-            self._set("opened", path)
+            self.opened = path
         else:  # an overview leaves nothing out, but may fold a long block
-            self._set("depth", 1)
+            self.depth = 1
 
-    def _go_up(self, _: object) -> None:
+    def _go_up(self) -> None:
         layer = self._layers[self.opened]
         # A run of blocks is a box in a diagram, but not a module of the model.
         inner = layer.children[0] if layer.kind == "run" else layer
-        self._set("selected", self.opened or None)
-        self._set("opened", self._parents.get(inner.path, ""))
+        self.selected, self.opened = self.opened or None, self._parents.get(inner.path, "")
 
     def _draw_diagram(self) -> None:
         values = self._health()
@@ -333,6 +317,18 @@ class NetworkExplorer(Panel):
             self.diagram = self.diagram.recolor(values)
             self._html = self.diagram.html()
 
+    def _list_layers(self) -> None:
+        """Those that the search finds, or else those of the open block; and the selected one."""
+        found, title = [layer.path for layer in self._layers[self.opened].walk()][1:], "none"
+        if self.search.strip():
+            found = self.matches
+            title = f"{len(found)} found"
+        paths = found[:_MAX_LISTED]
+        paths += [self.selected] if self.selected and self.selected not in paths else []
+        options = [(f"{shorten(path, 60)} ({self._layers[path].kind})", path) for path in paths]
+        self._list.options = (title, None), *options
+        self._list.index = paths.index(self.selected) + 1 if self.selected else 0
+
     def redraw(self) -> None:
         self._offer_colors()
         self._draw_diagram()
@@ -340,19 +336,8 @@ class NetworkExplorer(Panel):
             control.value = getattr(self, name)
         selected = text_html(self.diagram.box_of(self.selected or "") or self.selected or "")
         self._picture.html = f'<div data-selected="{selected}">{self._html}</div>'
-        layer, searching = self._layers[self.selected or self.opened], self.search.strip()
-        found = (
-            self.matches
-            if searching
-            else [inner.path for inner in self._layers[self.opened].walk()][1:]
-        )
-        paths = found[:_MAX_LISTED]
-        paths += [self.selected] if self.selected and self.selected not in paths else []
-        options = [(f"{shorten(path, 60)} ({self._layers[path].kind})", path) for path in paths]
-        listed = ((f"{len(found)} found" if searching else "none", None), *options)
-        if listed != tuple(self._list.options):
-            self._list.options = listed
-        self._list.index = paths.index(self.selected) + 1 if self.selected else 0
+        self._list_layers()
+        layer = self._layers[self.selected or self.opened]
         self._up.disabled = not self.opened
         self._open.disabled = not layer.children or layer.path == self.opened
         self._details.value = _details_html(

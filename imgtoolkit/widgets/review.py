@@ -9,6 +9,7 @@ __all__ = ['has_new_decisions', 'ReviewView', 'review']
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 import ipywidgets as w
@@ -32,9 +33,9 @@ from imgtoolkit.experiments.auditing import (
 from ..experiments.backbones import DEFAULT_MODEL
 from ..runs.tree import FitRecord, Point
 from ..train.learner import Learner
-from .cards import Card, Deck, cards_of
+from .cards import Card, Deck, cards_of, picture
 from .controls import row, show
-from .jobs import Job, LearnerPanel, any_busy, kept, take_over
+from .jobs import Job, LearnerPanel, any_busy, kept
 from .notices import count_of, error_html, heading_html, note_html, warning_html
 from imgtoolkit.widgets.status import (
     change_text,
@@ -101,8 +102,6 @@ def _run_audit(learn: Learner, review: _Review, model: StrPath | nn.Module | Non
             raise _StoppedError
 
     review.done, file = 0.0, review.corrections.file
-    if model is None and has_unbiased_features(learn):
-        take_over(learn)
     with suppress(_StoppedError):
         review.take(
             audit(learn, model=model, corrections=file, progress=False, on_progress=on_progress)
@@ -128,7 +127,6 @@ def _validation(data: ImageData) -> set[tuple[str, str]]:
 
 
 def _train(learn: Learner, review: _Review, export: Path | None) -> None:
-    take_over(learn)
     old, before, count = learn.data, leading_score(learn.run.fit), len(learn.run.tree.fits)
     learn.data = with_decisions(old, review.corrections.file)
     rescored = learn.evaluate() if before and learn.validates else {}
@@ -179,6 +177,7 @@ class ReviewView(LearnerPanel):
         super().__init__(learn)
         self._model, self._export, self._trail = model, export, list[str]()
         self._deck: Deck | None = None
+        self._pictures = lru_cache(128)(picture)
         self._top: str | None = None
         self._dealt: Audit | None = None
         self._picked, self._is_grid, self._is_zoomed = set[str](), False, False
@@ -208,7 +207,8 @@ class ReviewView(LearnerPanel):
 
     def _start(self) -> None:
         review, model = self._ready(), self._model
-        self.job.run(lambda learn: _run_audit(learn, review, model))
+        is_judge = model is None and has_unbiased_features(self.learn)
+        self.job.run(lambda learn: _run_audit(learn, review, model), needs_weights=is_judge)
 
     def _start_training(self) -> None:
         review, export = self._ready(), self._export
@@ -217,17 +217,19 @@ class ReviewView(LearnerPanel):
     def _pressed(self, message: Message) -> None:
         action, _, name = message["key"].partition(" ")
         deck, review = self._deck, _review_of(self.learn)
+        if not (deck and review):
+            return
         if action == "grid":
             self._is_grid = not self._is_grid
         elif action == "zoom":
             self._is_zoomed = not self._is_zoomed
-        elif action == "select" and deck:
+        elif action == "select":
             at = [card.path for card in deck.cards].index(self._top or "")
             self._picked = {card.path for card in deck.group(name, at)}
-        elif action == "all" and deck and review:
+        elif action == "all":
             self._decide_all(name, deck, review)
         else:
-            self._pressed_on_a_card(message)
+            self._pressed_on_a_card(message, deck, review)
 
     def _decide_all(self, action: str, deck: Deck, review: _Review) -> None:
         paths = [c.path for c in deck.cards if c.path in self._picked and c.allows(action)]
@@ -240,11 +242,9 @@ class ReviewView(LearnerPanel):
         if self._picked:
             self.message.value = warning_html(_LEFT_OUT[action])
 
-    def _pressed_on_a_card(self, message: Message) -> None:
+    def _pressed_on_a_card(self, message: Message, deck: Deck, review: _Review) -> None:
         action, token, *number = message["key"].split()
-        deck, review = self._deck, _review_of(self.learn)
-        card = next((card for card in deck.cards if card.token == token), None) if deck else None
-        if not (deck and card and review):
+        if not (card := next((card for card in deck.cards if card.token == token), None)):
             return
         self._top = card.path
         if action == "pick":
@@ -270,12 +270,11 @@ class ReviewView(LearnerPanel):
         self._top = next((path for path in later if path not in deck.decisions), card.path)
 
     def state(self) -> object:
-        review, jobs = _review_of(self.learn), (self.job.state(), self.training.state())
-        seen = review and (id(review.data), id(review.result), review.done)
-        files = review and (
-            review.corrections.stamp,
-            _export_html(self.learn, review, self._export),
-        )
+        if (review := _review_of(self.learn)) is None:
+            return self.job.state()
+        jobs = self.job.state(), self.training.state()
+        seen = id(review.data), id(review.result), review.done
+        files = review.corrections.stamp, _export_html(self.learn, review, self._export)
         return jobs, seen, files, run_state(self.learn.run), is_as_fitted(self.learn)
 
     def _progress(self, review: _Review) -> tuple[str, bool]:
@@ -301,9 +300,8 @@ class ReviewView(LearnerPanel):
         self.job.redraw()
         review, train = _review_of(self.learn), self.training.start_button
         said, is_due = self._progress(review) if review else ("", False)
-        self.outcome.value = said + (
-            _export_html(self.learn, review, self._export) if review else ""
-        )
+        exported = _export_html(self.learn, review, self._export) if review else ""
+        self.outcome.value = said + exported
         train.description = f"{'Train with' if self.learn.run.fits else 'Apply'} these decisions"
         train.disabled = self.shown.busy or not is_due
         show(train, review and not isinstance(self.learn.model, _NoModel))
@@ -312,38 +310,36 @@ class ReviewView(LearnerPanel):
             show(job.stop_button, job.running)
         show(self.job.message, not self.training.running)
         self.note.value, self._deck = self._note(review), None
+        self.summary.value, self.card.html = self._deal(review) if review else ("", "")
+
+    def _deal(self, review: _Review) -> tuple[str, str]:
+        """The summary, and the top card or the grid."""
         try:
-            decisions = review.corrections.read(remarks := Remarks()) if review else {}
+            decisions = review.corrections.read(remarks := Remarks())
         except (OSError, ValueError) as error:  # the file was edited, and will be again
-            self.summary.value, self.card.html = error_html(error), ""
-            return
-        cards = [*review.cards.values()] if review else []
-        cards += [Card(path) for path in decisions if review and path not in review.cards]
-        self.summary.value = self._summary(review, decisions, remarks) if review else ""
-        if not cards:
-            self.card.html = ""
-            return
-        self._deck = Deck(self.learn.data, self.result, cards, decisions)
-        by_path = {card.path: place for place, card in enumerate(cards)}
-        if self._top not in by_path or self._dealt is not self.result:
-            self._top = next((path for path in by_path if path not in decisions), cards[0].path)
-            self._dealt = self.result
-        self._picked &= by_path.keys()
+            return error_html(error), ""
+        summary = self._summary(review, decisions, remarks)
+        earlier = [Card(path) for path in decisions if path not in review.cards]
+        if not (cards := [*review.cards.values(), *earlier]):
+            return summary, ""
+        self._deck = deck = Deck(review.data, review.result, cards, decisions, self._pictures)
+        places = {card.path: place for place, card in enumerate(cards)}
+        if self._top not in places or self._dealt is not review.result:
+            self._top = next((path for path in places if path not in decisions), cards[0].path)
+            self._dealt = review.result
+        self._picked &= places.keys()
         if self._is_grid:
-            self.card.html = self._deck.grid_html(by_path[self._top], self._picked)
-            return
+            return summary, deck.grid_html(places[self._top], self._picked)
         last = next((path for path in [self._top, *self._trail[::-1]] if path in decisions), None)
-        undo = cards[by_path[last]] if last else None
-        self.card.html = self._deck.html(by_path[self._top], undo, zoomed=self._is_zoomed)
+        undo = cards[places[last]] if last else None
+        return summary, deck.html(places[self._top], undo, zoomed=self._is_zoomed)
 
     def _note(self, review: _Review | None) -> str:
         if review is None:
             return note_html("A review needs image files: a Learner on an ImageData.")
         if self.job.running:
-            doing = (
-                f"Looking at the images: {review.done:.0%}" if review.done else "Loading the model"
-            )
-            return note_html("Judging the labels…" if review.done == 1 else f"{doing}…")
+            ends = {0.0: "Loading the model…", 1.0: "Judging the labels…"}
+            return note_html(ends.get(review.done, f"Looking at the images: {review.done:.0%}…"))
         if review.result:
             stale = "The data has changed since this audit. Audit again to see what is left."
             notice = note_html if review.outcomes else warning_html

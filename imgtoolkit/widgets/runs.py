@@ -19,14 +19,14 @@ from ..core.files import StrPath
 from ..experiments.run import Run
 from ..experiments.run_table import RunTable, list_runs, natural_order
 from ..viz.chart import Chart, Pane, Scale
-from ..viz.plots import colour
+from ..viz.plots import PALETTE, colour
 from ..viz.text import as_text_block, number_text, table_html, text_html
 from .base import Panel
-from .controls import button, page_buttons, row, show, text_field
+from .controls import row, show, text_field, typed_folder
 from .notices import heading_html, note_html
 from .status import run_state
 from .timeline import result_panes, track_of
-from .view import Message, View
+from .view import ChartView, Message, View
 
 # %% ../../nbs/widgets/runs.ipynb #7948d9d1
 _PAGE, _MOST_CURVES, _RESCAN_SECONDS, _RESCAN_SHARE = 15, 12, 2, 0.03
@@ -84,21 +84,11 @@ def _table(
 
 
 def _overlay(table: RunTable, runs: list[Run]) -> Chart:
-    tracks = [
-        track_of(table.name(run), colour(i), run.history)
-        for i, run in enumerate(runs[:_MOST_CURVES])
-    ]
-    for track in tracks[7:]:  # the colours come round again
+    tracks = [track_of(table.name(run), colour(i), run.history) for i, run in enumerate(runs)]
+    for track in tracks[len(PALETTE) :]:  # the colours come round again
         track.style = "faint"
-    metrics = list(
-        dict.fromkeys(name for run in runs[:_MOST_CURVES] for name in run.history.metrics)
-    )
-    rates = Pane(
-        "Learning rate",
-        [track.by_step("lr", noisy=False) for track in tracks],
-        80,
-        "from zero",
-    )
+    metrics = list(dict.fromkeys(name for run in runs for name in run.history.metrics))
+    rates = Pane("Learning rate", [t.by_step("lr", noisy=False) for t in tracks], 80, "from zero")
     end = max((track.steps["epoch"].max() for track in tracks if len(track.steps)), default=1)
     return Chart([*result_panes(tracks, metrics[:2]), rates], Scale(0, float(end)), "epoch")
 
@@ -118,27 +108,22 @@ class RunBrowser(Panel):
         self._on_open, self._chosen, self._page = on_open, list[Path](), 0
         self._read_next = time.monotonic() + _RESCAN_SECONDS
         self._order: tuple[str, bool] | None = None
-        self._chart: Chart | None = None
         self.table: RunTable | None = None
         self.root = None if root is None else Path(root).expanduser().absolute()
         self.folder = text_field("Folder", "a folder of runs, then Enter", 300)
         is_near = self.root and self.root.is_relative_to(Path.cwd())
         self.folder.value = os.path.relpath(self.root or "") if is_near else str(self.root or "")
-        self.back_button, self.next_button = page_buttons(self.acting, self._turn_page)
+        self.back_button = self.button("Previous", lambda: self._turn_page(-1), repeats=True)
+        self.next_button = self.button("Next", lambda: self._turn_page(1), repeats=True)
         self.filter = text_field("Filter", "words, or such as optimizer=sgd")
         self.filter.continuous_update = True
         self.listing = View(self.acting(self._clicked), ["view", "runs"])
-        self.curves, self.settings = View(), View()
+        self.curves, self.settings = ChartView(), View()
         self.note, self.title, self.below = w.HTML(), w.HTML().add_class("itk-opened"), w.VBox()
         self.bind(self.filter, lambda _: self._turn_page(-self._page))
         self.bind(self.folder, self._change_folder)
-        top = row(
-            self.folder,
-            self.filter,
-            button("Refresh", self.acting(lambda _: self.refresh())),
-            self.back_button,
-            self.next_button,
-        )
+        refresh = self.button("Refresh", self.refresh)
+        top = row(self.folder, self.filter, refresh, self.back_button, self.next_button)
         results = [self.listing, self.curves, self.settings, self.title, self.below]
         self.lay_out([top, self.message, self.note, *results])
 
@@ -178,8 +163,7 @@ class RunBrowser(Panel):
         self.sync(force=True)
 
     def _change_folder(self, text: str) -> None:
-        text = text.strip().strip("\"'")
-        self.root, self._chosen = Path(text).expanduser().absolute() if text else None, []
+        self.root, self._chosen = typed_folder(text), []
         self.refresh()
 
     def _turn_page(self, by: int) -> None:
@@ -230,32 +214,25 @@ class RunBrowser(Panel):
         name = os.path.relpath(opened, self.root) if opened else ""
         self.title.value = name and heading_html(f"Opened: {name}")
         self.listing.html = _table(rows, self._chosen, self._order, live=True) if count else ""
-        for control, usable in [
-            (self.back_button, first),
-            (self.next_button, first + _PAGE < count),
-        ]:
+        self.back_button.disabled, self.next_button.disabled = not first, first + _PAGE >= count
+        for control in (self.back_button, self.next_button):
             show(control, count > _PAGE)
-            control.disabled = not usable
         among = f"Runs {first + 1}–{first + len(rows)} of {count}. " * (count > _PAGE)
         hint = f"{among}Tick runs to compare them. Click a heading to sort."
         empty = "No runs here." if self.root else "Type the folder that holds your runs."
         empty += " A Learner with run_dir= keeps one."
         self.note.value = note_html(hint if count else "No run matches." if self.runs else empty)
-        self._chart = _overlay(self.table, chosen) if self.table and chosen else None
-        self.curves.html = self._chart.html() if self._chart else ""
-        if len(chosen) > _MOST_CURVES:
+        table, drawn = self.table, chosen[:_MOST_CURVES]
+        self.curves.draw(_overlay(table, drawn) if table and drawn else None)
+        if len(drawn) < len(chosen):
             self.curves.html += note_html(
-                f"The first {_MOST_CURVES} of {len(chosen)} runs are drawn."
+                f"The first {len(drawn)} of {len(chosen)} runs are drawn."
             )
-        self.settings.html = (
-            _differences(self.table, chosen) if self.table and len(chosen) > 1 else ""
-        )
+        self.settings.html = _differences(table, chosen) if table and len(chosen) > 1 else ""
 
     @property
     def saved_html(self) -> str:
         rows = self._shown_rows
         listing = _table(rows, self._chosen, self._order, live=False) if len(rows) else ""
         opened = self.opened.saved_html if self.opened else ""
-        return str(
-            listing + (self._chart.images() if self._chart else "") + self.settings.html + opened
-        )
+        return str(listing + self.curves.saved_html + self.settings.html + opened)

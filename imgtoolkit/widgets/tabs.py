@@ -115,27 +115,19 @@ class NetworkTab(LearnerPanel):
         return is_own and self._showing.is_current(self.learn) and self.shown.job != "fit"
 
     def state(self) -> object:
-        showing = (
-            self._is_current(),
-            self.hidden,
-            id(self._showing),
-            revision_of(self.learn) * (not any_busy()),
-        )
-        return id(self.learn), any_busy(), self.shown.watch, showing
+        showing = self._is_current(), self.hidden, id(self._showing)
+        revision = None if any_busy() else revision_of(self.learn)
+        return id(self.learn), revision, self.shown.watch, showing
 
     def redraw(self) -> None:
-        known, idle = kept(self.learn, _Network).value, not any_busy()
+        known = kept(self.learn, _Network).value
+        can_measure = not any_busy() or (known and known is not self._showing.value)
         self.watch.value = self.shown.watch
         try:
-            if self.explorer is None and (idle or known):
+            if can_measure and self.explorer is None:
                 self.explorer = NetworkExplorer(self._measure, lambda: self.shown)
                 self._box.children = (self.explorer,)
-            elif (
-                self.explorer
-                and not self._is_current()
-                and not self.hidden
-                and (idle or (known and known is not self._showing.value))
-            ):
+            elif can_measure and self.explorer and not (self._is_current() or self.hidden):
                 self.explorer.refresh()
         except Exception as error:  # a model that cannot be drawn can still be trained
             self.note.value = error_html(error)

@@ -7,15 +7,17 @@ __all__ = ['Question', 'TrainingView', 'training_view']
 
 # %% ../../nbs/widgets/training.ipynb #6c9b4c30
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import ipywidgets as w
-import traitlets
 
 from ..optim.plans import HEAD_PLAN
 from ..optim.schedules import Curve, Schedule, as_schedule, cosine
+from ..runs.record import RunRecord
 from ..runs.tree import FitRecord
 from ..train.learner import Learner
+from ..viz.chart import Chart
 from ..viz.text import table_html
 from imgtoolkit.widgets.attempts import (
     Attempts,
@@ -25,15 +27,15 @@ from imgtoolkit.widgets.attempts import (
     tried_html,
     try_schedules,
 )
-from .branches import family_of, make_branch, relatives_of
-from .controls import button, dropdown, number_field, row, show
-from .jobs import Job, LearnerPanel, kept, take_over
-from .next_fit import NextFit, begin_draft
+from .controls import dropdown, row, show
+from .jobs import Job, LearnerPanel, kept
+from .next_fit import NextFit, RestOfFit, draft_of, next_fit_of
 from .notices import count_of, heading_html, note_html, warning_html
-from .schedule import TRY_TOOLTIP, PlanView
-from .status import OtherFit, is_as_fitted, run_state, status_html
-from .timeline import left_paths, plan_panes, result_panes, timeline, tracks_of
-from .view import View
+from .other_learners import OtherFit, family_of, make_branch, relatives_of
+from .schedule import TRY_TOOLTIP, PlanPanel
+from .status import is_as_fitted, run_state, status_html
+from .timeline import PlanChart, left_paths, result_panes, tracks_of
+from .view import Message, View
 
 # %% ../../nbs/widgets/training.ipynb #6e258b68
 class Question(w.VBox):
@@ -42,17 +44,14 @@ class Question(w.VBox):
     def __init__(self, panel: LearnerPanel, about: Callable[[], object]) -> None:
         self._about, self._asked_about, self.text = about, object(), w.HTML()
         self._answers: list[Callable[[], object]] = []
-        self.buttons = [button("", panel.acting(self._answer)) for _ in range(4)]
+        self.buttons = [panel.button("", partial(self._answer, place)) for place in range(4)]
         super().__init__([self.text, row(*self.buttons)], layout={"grid_gap": "6px"})
 
     def ask(self, text: str, answers: dict[str, Callable[[], object]]) -> None:
         """Show the question. Cancel is always an answer."""
         answers = answers | {"Cancel": lambda: None}
-        self.text.value, self._answers, self._asked_about = (
-            warning_html(text),
-            list(answers.values()),
-            self._about(),
-        )
+        self.text.value = warning_html(text)
+        self._answers, self._asked_about = list(answers.values()), self._about()
         for control, label in zip(self.buttons, [*answers, "", ""], strict=False):
             control.description = label
             show(control, label)
@@ -62,10 +61,10 @@ class Question(w.VBox):
         """Whether it waits for an answer."""
         return bool(self._answers) and self._asked_about == self._about()
 
-    def _answer(self, pressed: w.Button) -> None:
+    def _answer(self, place: int) -> None:
         answers, self._answers = self._answers * self.is_open, []
         if answers:
-            answers[self.buttons.index(pressed)]()
+            answers[place]()
 
 # %% ../../nbs/widgets/training.ipynb #dee28844
 _MOST_PANES, _MOST_EPOCHS_LISTED = 3, 100
@@ -91,62 +90,69 @@ def _undo(learn: Learner) -> None:
     learn.redo(replaced[-1]) if replaced else learn.undo()
 
 
-class TrainingView(LearnerPanel):
-    """See `training_view`."""
+def _last_sound_epoch(fit: FitRecord | None) -> int | None:
+    """The one before the fit collapsed, if that is one of its own."""
+    if fit and fit.collapse and fit.collapse.epoch > fit.first_epoch:
+        return fit.collapse.epoch
+    return None
 
-    schedule = traitlets.Instance(Schedule, allow_none=True)
-    epochs = traitlets.Int(5, min=1)
+
+def _undo_collapse(learn: Learner) -> None:
+    fit = learn.run.fit
+    if not (fit and fit.collapse and _last_sound_epoch(fit)):
+        _undo(learn)
+        return
+    collapse = fit.collapse
+    learn.rewind(collapse.epoch)
+    if learn.planned()["lr"].max() >= collapse.lr:  # Resume would repeat it
+        lr = min(learn.history.step_rows[-1][1], collapse.lr / 10)
+        next_fit_of(learn).use(cosine(float(f"{lr:.2g}")))
+
+
+def _extension(plan: NextFit) -> int:
+    """How many epochs Extend adds: a quarter more."""
+    return max(1, round(plan.epochs / 4))
+
+
+def _plan_text(plan: NextFit, run: RunRecord) -> str:
+    length = count_of(plan.epochs, "epoch")
+    if plan.fit is None:
+        return f"The next fit: {length}, following {plan.schedule!r}"
+    since = " since the last change" * (len(run.fits[-1].plans) > 1)
+    return f"Fit {plan.fit.number + 1}: {length}, following {plan.fit.plan.summary}{since}"
+
+
+class TrainingView(LearnerPanel, PlanPanel):
+    """See `training_view`."""
 
     def __init__(self, learn: Learner, epochs: int, schedule: Schedule | None = None) -> None:
         super().__init__(learn)
-        begin_draft(learn, epochs, schedule)
-        self._given, self._settings = [learn], object()
-
-        def action(label: str, method: Callable[[], object], tooltip: str) -> w.Button:
-            return button(label, self.acting(lambda _: method()), tooltip)
-
-        self.job = Job(self, "fit", "Train", self._train_or_ask)
-        self.job.start = self.start  # a program cannot answer a question
-        self.resume_button = action("Resume", self.resume, "Carry on with the schedule shown")
-        self.extend_button = action("Extend", self.extend, "Make this fit longer").remove_class(
-            "itk-once"
-        )
-        self.cool_button = action(
+        draft_of(learn).begin(epochs, schedule)
+        self._given, button = [learn], self.button
+        self.job = job = Job(self, "fit", "Train", self._train_or_ask)
+        job.start = self.start  # a program cannot answer a question
+        self.resume_button = button("Resume", self.resume, "Carry on with the schedule shown")
+        self.extend_button = button("Extend", self.extend, "Make this fit longer", repeats=True)
+        self.cool_button = button(
             "Cool down now", self.cool_down, "Lower the rate to zero, and end early"
         )
-        self.undo_button = action("Undo", self.undo, "Go back to before the last fit")
-        self.redo_button = action("Redo", self.redo, "Take back the last undo or rewind")
-        self.try_button = action("Try", self.try_pinned, TRY_TOOLTIP)
-        self.back_button = action("", self._before_the_collapse, "Go back to before the collapse")
+        self.undo_button = button("Undo", self.undo, "Go back to before the last fit")
+        self.redo_button = button("Redo", self.redo, "Take back the last undo or rewind")
+        self.try_button = button("Try", self.try_pinned, TRY_TOOLTIP)
+        self.back_button = button(
+            "", lambda: self._stop_and(_undo_collapse), "Go back to before the collapse"
+        )
         self.back_button.button_style = "warning"
-        self.branch_button = action("Branch", self.branch, "Stop, and go on in an independent copy")
-        self.epoch_box, self.peak = number_field("Epochs"), number_field("Peak LR")
-        self.branch_box = dropdown("Showing", [], 110)
-        self.place_box = dropdown("Go to", [], 150)
-        self.question, self.other_fit = Question(self, self._situation), OtherFit(self, family_of)
-        self.outcome, self.tried = (
-            w.HTML(),
-            View(self.acting(lambda click: self.keep(int(click["key"])))),
-        )
-        self.bar, self.concern, self.plan, self.table = w.HTML(), w.HTML(), w.HTML(), View()
-        self.view = PlanView(self, lambda: self.next_fit, self._ask_to_go)
+        self.branch_button = button("Branch", self.branch, "Stop, and go on in an independent copy")
+        self.branch_box, self.place_box = dropdown("Showing", [], 110), dropdown("Go to", [], 150)
+        self.question, self.other_fit = Question(self, self._situation), OtherFit(self)
+        self.tried = View(self.acting(lambda click: self.keep(int(click["key"]))))
+        self.bar, self.concern, self.outcome, self.plan = w.HTML(), w.HTML(), w.HTML(), w.HTML()
+        self.table = View()
         self.bind(self.place_box, lambda name: name and self._places()[name]())
-        self.bind(self.epoch_box, lambda epochs: self._edit().set_epochs(epochs))
-        self.bind(self.peak, lambda lr: self._edit().change(lr=lr))
         self.bind(self.branch_box, lambda name: setattr(self, "learn", self._choices()[name]))
-        self.bind_trait("epochs", lambda epochs: self._edit().set_epochs(epochs))
-        self.bind_trait("schedule", lambda schedule: self._edit().use(schedule))
-        job = self.job
-        starting = row(
-            self.epoch_box,
-            self.peak,
-            job.start_button,
-            job.stop_button,
-            self.resume_button,
-            self.extend_button,
-            self.cool_button,
-            self.try_button,
-        )
+        steering = self.resume_button, self.extend_button, self.cool_button, self.try_button
+        starting = row(self.epoch_box, self.peak, job.start_button, job.stop_button, *steering)
         moving = row(
             self.undo_button, self.redo_button, self.branch_button, self.place_box, self.branch_box
         )
@@ -156,12 +162,10 @@ class TrainingView(LearnerPanel):
 
     @property
     def next_fit(self) -> NextFit:
-        """The plan of the unfinished fit, or else of the next."""
-        return NextFit(self.shown)
+        return next_fit_of(self.shown)
 
-    def _edit(self) -> NextFit:
-        self._settings = object()  # a refused value gives way to the real one
-        return self.next_fit
+    def _stop_and(self, work: Callable[[Learner], object]) -> None:
+        self.job.run(work, stop_first=self.shown)
 
     def start(self) -> None:
         """Begin a new fit in the background; `.job.wait()` waits for it."""
@@ -178,54 +182,35 @@ class TrainingView(LearnerPanel):
     def extend(self) -> None:
         """Make the fit a quarter longer, and at least one epoch."""
         plan = self.next_fit
-        plan.set_epochs(plan.epochs + plan.extension)
+        plan.set_epochs(plan.epochs + _extension(plan))
         self.sync()
 
     def cool_down(self) -> None:
         """Lower the rate to zero from here, and end the fit early."""
-        self.next_fit.cool_down()
+        if not isinstance(plan := self.next_fit, RestOfFit):
+            raise RuntimeError("There is no unfinished fit to cool down. Press Train.")
+        plan.cool_down()
         self.sync()
 
     def undo(self) -> None:
         """Stop, and go back to the state before the last fit."""
-        self.job.run(_undo, stop_first=self.shown)
+        self._stop_and(_undo)
 
     def redo(self, fit: FitRecord | None = None) -> None:
         """Stop, and take back the last undo or rewind; or return to a `fit` that was left."""
-        self.job.run(lambda learn: learn.redo(fit), stop_first=self.shown)
+        self._stop_and(lambda learn: learn.redo(fit))
 
     def rewind(self, epoch: int) -> None:
         """Stop, and go back to the end of `epoch`."""
-        self.job.run(lambda learn: learn.rewind(epoch), stop_first=self.shown)
-
-    def _before_the_collapse(self) -> None:
-        fit = self.shown.run.fit
-        if not (fit and (collapse := fit.collapse)) or collapse.epoch <= fit.first_epoch:
-            self.undo()
-            return
-
-        def go_back(learn: Learner) -> None:
-            learn.rewind(collapse.epoch)
-            lr = learn.history.step_rows[-1][1]
-            if learn.planned()["lr"].max() >= collapse.lr:  # Resume would repeat it
-                lr = float(f"{min(lr, collapse.lr / 10):.2g}")
-                NextFit(learn).use(cosine(lr))
-
-        self.job.run(go_back, stop_first=self.shown)
+        self._stop_and(lambda learn: learn.rewind(epoch))
 
     def try_pinned(self) -> None:
         """Train each pinned schedule from the present state, in the background."""
         plan = self.next_fit
-        schedules = {name: pin.schedule for name, pin in plan.draft.pins.items() if pin.schedule}
+        schedules = {name: pin.schedule for name, pin in plan.pins.items() if pin.schedule}
         if not schedules:
             raise RuntimeError("There is nothing to try. Pin some curves on the Schedule tab.")
-        epochs = plan.epochs
-
-        def try_all(learn: Learner) -> None:
-            take_over(learn)
-            try_schedules(learn, epochs, schedules)
-
-        self.job.run(try_all)
+        self.job.run(partial(try_schedules, epochs=plan.epochs, schedules=schedules))
 
     def keep(self, index: int) -> None:
         """Go on from the end of one of the schedules that were tried."""
@@ -239,6 +224,13 @@ class TrainingView(LearnerPanel):
         places = {name: partial(self.redo, fit) for name, fit in left_paths(run, names).items()}
         return {**places, **{f"epoch {epoch}": partial(self.rewind, epoch) for epoch in epochs}}
 
+    def receive(self, message: Message) -> None:
+        """Act on a drag, or on a click."""
+        if "picked" in message:
+            self._ask_to_go(message["picked"], message["curve"])
+        else:
+            super().receive(message)
+
     def _ask_to_go(self, x: float, curve: str) -> None:
         run, epoch = self.shown.run, round(x)
         stops = " The fit stops." * (self.shown.job == "fit")
@@ -250,17 +242,14 @@ class TrainingView(LearnerPanel):
 
     def branch(self) -> None:
         """Stop, and show an independent copy of the Learner, which becomes `.learn`."""
-        self.job.run(
-            lambda learn: setattr(self, "learn", make_branch(learn)), stop_first=self.shown
-        )
+        self._stop_and(lambda learn: setattr(self, "learn", make_branch(learn)))
 
     def _start(self, *, undo: bool = False, stop_first: Learner | None = None) -> None:
         plan = self.next_fit
-        epochs, schedule = plan.epochs, plan.new_schedule(instead=undo)
-        is_default = plan.is_default and not plan.fit
+        epochs, is_default = plan.epochs, not plan.fit and draft_of(self.shown).is_default
+        schedule = plan.new_schedule(instead=undo) if isinstance(plan, RestOfFit) else plan.schedule
 
         def train(learn: Learner) -> None:
-            take_over(learn)
             if undo:
                 learn.undo()
             if is_default:
@@ -279,8 +268,8 @@ class TrainingView(LearnerPanel):
         plan, other = self.next_fit, self.other_fit.other
         if self.shown.busy:
             return
-        if plan.fit:
-            done = count_of(plan.span[0] - plan.fit.first_epoch, "epoch")
+        if isinstance(plan, RestOfFit):
+            done = count_of(plan.epochs_done, "epoch")
             answers: dict[str, Callable[[], object]] = {
                 "Finish it": self.resume,
                 "Keep it, and start a new fit": self._start,
@@ -297,10 +286,7 @@ class TrainingView(LearnerPanel):
                 "Stop that, and train": lambda: self._start(stop_first=other),
                 "Train both": self._start,
             }
-            self.question.ask(
-                "Two fits at once share the processor, so both are slower.",
-                answers,
-            )
+            self.question.ask("Two fits at once share the processor, so both are slower.", answers)
         else:
             self._start()
 
@@ -315,6 +301,16 @@ class TrainingView(LearnerPanel):
             }
         return choices
 
+    @property
+    def showing(self) -> str:
+        """The name of `learn` among those Learners."""
+        return next(name for name, learn in self._choices().items() if learn is self.learn)
+
+    @property
+    def _looks_ahead(self) -> bool:
+        """Whether there is a future to draw: an unfinished fit, a first one, or an edited draft."""
+        return bool(self.next_fit.fit) or not self.shown.run.fit or draft_of(self.shown).is_edited
+
     def state(self) -> object:
         runs = [run_state(run) for run in (self.shown.run, *relatives_of(self.shown).values())]
         return (
@@ -323,19 +319,16 @@ class TrainingView(LearnerPanel):
             runs,
             self.other_fit.state(),
             self.question.is_open,
-            self.next_fit.is_asked_for,
+            self._looks_ahead,
             _frozen_text(self.shown),
             is_as_fitted(self.shown),
         )
 
     def redraw(self) -> None:
         learn, plan = self.shown, self.next_fit
+        run, history = learn.run, learn.run.history
         self._set_buttons(learn, plan)
-        if plan.state() != self._settings:  # or a running fit would wipe what is being typed
-            self._settings = plan.state()
-            self.epochs = self.epoch_box.value = plan.epochs
-            self.schedule, self.peak.value = plan.schedule, plan.shape.lr
-        concern = next((fit.concern for fit in plan.run.fits[-1:] if not self.job.error), None)
+        concern = next((fit.concern for fit in run.fits[-1:] if not self.job.error), None)
         self.concern.value = warning_html(concern or "")
         outcome, self.tried.html = outcome_text(learn), tried_html(learn)
         self.outcome.value = outcome and heading_html(outcome)
@@ -345,76 +338,52 @@ class TrainingView(LearnerPanel):
                 "hold. The Mistakes tab has the present ones."
             )
         self.bar.value = status_html(learn)
-        subject = f"Fit {plan.fit.number + 1}" if plan.fit else "The next fit"
-        code = plan.fit.plan.summary if plan.fit else repr(plan.schedule)
-        since = " since the last change" * bool(plan.fit and len(plan.run.fits[-1].plans) > 1)
-        self.plan.value = note_html(
-            f"{subject}: {count_of(plan.epochs, 'epoch')}, following {code}{since}"
-        ) + note_html(_frozen_text(learn))
-        if plan.run.is_behind:
-            self.plan.value += warning_html(
-                "The saved run went on from here. Redo goes to its end."
-            )
-        history, tried = plan.run.history, [fit.end for fit in tried_fits(learn).values()]
-        tracks = tracks_of(plan.run, relatives_of(learn), kept(learn, Attempts).names, tried)
-        metrics = history.metrics or [name for track in tracks[-1:] for name in track.metrics]
-        results = (
-            result_panes(tracks, metrics[:_MOST_PANES], list(history.logged)[:_MOST_PANES])
-            if tracks
-            else []
-        )
-        if plan.is_asked_for or not tracks or any(track.steps["lr"].any() for track in tracks):
-            results.append(plan_panes(plan, tracks, ahead=plan.is_asked_for)[0])
-        self.view.draw(timeline(results, plan))
+        behind = "The saved run went on from here. Redo goes to its end." * run.is_behind
+        notes = note_html(_plan_text(plan, run)) + note_html(_frozen_text(learn))
+        self.plan.value = notes + warning_html(behind)
+        self.draw(plan, self._chart(learn, plan))
         self.table.html = table_html(history.readable(), max_rows=8) if history.epoch_rows else ""
+
+    def _chart(self, learn: Learner, plan: NextFit) -> Chart:
+        run, tried = learn.run, [fit.end for fit in tried_fits(learn).values()]
+        tracks = tracks_of(run, relatives_of(learn), kept(learn, Attempts).names, tried)
+        metrics = run.history.metrics or [name for track in tracks[-1:] for name in track.metrics]
+        logged = list(run.history.logged)
+        panes = result_panes(tracks, metrics[:_MOST_PANES], logged[:_MOST_PANES]) if tracks else []
+        planned = PlanChart(plan, run, tracks, ahead=self._looks_ahead)
+        if planned.ahead or not tracks or any(track.steps["lr"].any() for track in tracks):
+            panes.append(planned.rates())
+        return replace(planned.chart(panes), picks=True)
 
     def _set_buttons(self, learn: Learner, plan: NextFit) -> None:
         self.job.redraw()
         self.other_fit.redraw()
         show(self.question, self.question.is_open)
-        run, fit, tree = plan.run, plan.run.fit, plan.run.tree
+        run = learn.run
+        fit, can_redo = run.fit, run.tree.redo or run.head != run.tree.head
         elsewhere = run.status == "running" and not learn.busy
         blocked = elsewhere or (learn.busy and learn.job != "fit")
-        self.job.start_button.disabled |= elsewhere
-        self.resume_button.disabled = not plan.fit or elsewhere or learn.busy
+        is_idle = not (elsewhere or learn.busy)
+        self.job.start_button.disabled = self.try_button.disabled = not is_idle
+        self.resume_button.disabled = not (plan.fit and is_idle)
+        self.redo_button.disabled = not (can_redo and is_idle)
         self.extend_button.disabled = self.cool_button.disabled = not plan.fit or blocked
-        self.extend_button.description = f"Extend by {plan.extension}"
+        self.extend_button.description = f"Extend by {_extension(plan)}"
         self.undo_button.disabled = self.branch_button.disabled = not fit or blocked
-        self.redo_button.disabled = (
-            not (tree.redo or run.head != tree.head) or elsewhere or learn.busy
-        )
-        self.try_button.disabled = elsewhere or learn.busy
-        show(self.try_button, any(pin.schedule for pin in plan.draft.pins.values()))
+        show(self.try_button, any(pin.schedule for pin in plan.pins.values()))
         show(self.back_button, fit and fit.concern and not blocked)
-        is_within = fit and fit.collapse and fit.collapse.epoch > fit.first_epoch
-        sound = (
-            f"epoch {fit.collapse.epoch}"
-            if fit and fit.collapse and is_within
-            else "before this fit"
-        )
+        sound = f"epoch {epoch}" if (epoch := _last_sound_epoch(fit)) else "before this fit"
         self.back_button.description = f"Back to {sound}"
-        if (places := ("", *self._places())) != tuple(self.place_box.options):
-            self.place_box.options = places
+        self.place_box.options = places = "", *self._places()
         self.place_box.value, self.place_box.disabled = "", blocked or len(places) == 1
-        choices = self._choices()
-        if tuple(choices) != tuple(self.branch_box.options):
-            self.branch_box.options = tuple(choices)
-        self.branch_box.value = next(name for name, one in choices.items() if one is self.learn)
-        show(self.branch_box, len(choices) > 1)
+        self.branch_box.options = tuple(self._choices())
+        self.branch_box.value = self.showing
+        show(self.branch_box, len(self.branch_box.options) > 1)
 
     @property
     def saved_html(self) -> str:
-        chart = self.view.chart.images() if self.view.chart else ""
-        return "".join(
-            [
-                self.job.message.value,
-                self.concern.value,
-                self.bar.value,
-                self.outcome.value,
-                chart,
-                self.table.html,
-            ]
-        )
+        said = (part.value for part in (self.job.message, self.concern, self.bar, self.outcome))
+        return "".join([*said, self.view.saved_html, self.table.html])
 
     def close(self) -> None:
         super().close()

@@ -78,22 +78,19 @@ def learner_for(run: Run, like: Learner | None = None) -> Learner:
         raise ValueError(f"{error} Do that in a cell: {call}") from error
 
 # %% ../../nbs/widgets/workbench.ipynb #c7bd748d
+_CODE_TITLE = "The same without widgets"
+
+
 class Workbench(LearnerPanel):
     """See `workbench`."""
 
     def __init__(self, learn: Learner, epochs: int) -> None:
         super().__init__(learn)
         self.training = training = TrainingView(learn, epochs)
-        self.data_view, self._network, self.finder = (
-            DataTab(learn),
-            NetworkTab(learn),
-            LRFinder(learn),
-        )
-        self.plotter, self.mistakes = (
-            SchedulePlotter(lambda: training.next_fit, self._try_pinned),
-            MistakesView(learn),
-        )
-        self.review = ReviewView(learn)
+        self.data_view, self._network = DataTab(learn), NetworkTab(learn)
+        self.finder = LRFinder(learn)
+        self.plotter = SchedulePlotter(lambda: training.shown, self._try_pinned)
+        self.mistakes, self.review = MistakesView(learn), ReviewView(learn)
         self.runs = RunBrowser(learn.run_dir and learn.run_dir.parent, self.open_run)
         self._views_by_title: dict[str, Panel] = {
             "Data": self.data_view,
@@ -164,7 +161,7 @@ class Workbench(LearnerPanel):
                 view.learn = learn
 
     def _hide_others(self) -> None:
-        for index, view in enumerate(self._views_by_title.values()):
+        for index, view in enumerate(self.tabs.pages):
             view.hidden = index != self.tabs.selected_index
 
     def _tab_chosen(self, _: object) -> None:
@@ -178,10 +175,8 @@ class Workbench(LearnerPanel):
         return id(self.learn), run_state(self.shown.run), self.training.next_fit.state()
 
     def redraw(self) -> None:
-        self.script.html = heading_html("The same without widgets") + code_html(
-            self.code, copy=True
-        )
-        name, folder = self.training.branch_box.value, self.learn.run_dir
+        self.script.html = heading_html(_CODE_TITLE) + code_html(self.code, copy=True)
+        name, folder = self.training.showing, self.learn.run_dir
         what = f"the run {folder.name}" if folder else name.replace("other", "another Learner")
         self.note.value = warning_html(
             f"This is {what}, not the Learner that you passed in. In code, it is the workbench's "
@@ -192,7 +187,7 @@ class Workbench(LearnerPanel):
     @property
     def saved_html(self) -> str:
         pictures = {title: view.saved_html for title, view in self._views_by_title.items()}
-        pictures["The same without widgets"] = code_html(self.code)
+        pictures[_CODE_TITLE] = code_html(self.code)
         return "".join(
             f'<details open style="margin:8px 0"><summary><b>{title}</b></summary>{html}</details>'
             for title, html in pictures.items()
