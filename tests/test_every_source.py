@@ -92,6 +92,9 @@ def test_a_wrong_label_is_shown_found_and_corrected(sources, kind, tmp_path):
     found = itk.audit(learn, progress=False)
     assert found.frame[["path", "suggested"]].values.tolist() == [[data.frame["path"][0], "red"]]
     found.relabel(found.frame["path"])
+    earlier = itk.review(sources[kind][0](**options))
+    assert "Decided earlier" in earlier.card.html and "unreadable" not in earlier.card.html
+    earlier.close()
     assert sources[kind][0](**options).frame["label"][:2].tolist() == ["red", "blue"]
 
 

@@ -151,6 +151,22 @@ def test_after_a_head_the_axes_hold_every_score_and_a_default_fit_does_no_harm(p
     assert learn.run.epochs == 3 and learn.history.steps["lr"].max() <= 1e-4
 
 
+def test_a_fit_that_is_taken_back_names_its_metric_in_full(photos):
+    def known(outputs, targets):
+        return (outputs.argmax(1) == targets).float().mean()
+
+    def spoil(learn):
+        nn.init.zeros_(learn.model[6].weight)
+
+    data = itk.ImageData.from_folder(photos, size=16, batch_size=8)
+    learn = itk.Learner(tiny_cnn(), data, metrics=[known], progress=False)
+    learn.fit_head()
+    learn.callbacks = [After(len(learn.history.steps) + learn.steps_per_epoch, spoil)]
+    view = itk.training_view(learn, 1)
+    press(view, view.job.start_button)
+    assert re.search(r"undone \(known: before .*, after ", view.outcome.value)
+
+
 @pytest.mark.parametrize("until", [None, 1])
 def test_try_trains_each_pinned_schedule_from_here_and_one_is_kept(until):
     def begun():

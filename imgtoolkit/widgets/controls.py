@@ -106,7 +106,7 @@ class Tabs(w.VBox):
 
     selected_index = traitlets.Int(0)
 
-    def __init__(self, pages: Mapping[str, Any]) -> None:
+    def __init__(self, pages: Mapping[str, w.Widget]) -> None:
         self.titles, self.pages = [*pages], [*pages.values()]
         self._bar = View(
             lambda click: self.set_trait("selected_index", int(click["key"])), ["view", "tabs"]

@@ -56,7 +56,10 @@ def revision_of(learn: Learner) -> int:
 
 @dataclass
 class Measured(Generic[T]):
-    """A `value` that was true of a Learner at a revision, `when` it had trained so far."""
+    """A `value` that was true of a Learner at a revision, `when` it had trained so far.
+
+    `kept(learn, Measured[Mistakes])` is the one of that type of value.
+    """
 
     value: T | None = None
     revision: int = -1

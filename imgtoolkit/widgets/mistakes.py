@@ -31,14 +31,10 @@ from .review import has_new_decisions
 from .view import Message, View
 
 # %% ../../nbs/widgets/mistakes.ipynb #00d2ec7a
-class _Found(Measured[Mistakes]):
-    pass
-
-
 def _find(learn: Learner) -> None:
     predictions = learn.predict()
     result = Mistakes(predictions, root=getattr(learn.data, "root", None), loader=learn.valid)
-    kept(learn, _Found).take(learn, result)
+    kept(learn, Measured[Mistakes]).take(learn, result)
 
 # %% ../../nbs/widgets/mistakes.ipynb #20f99b38
 _WEAKEST, _NOTABLE_GAP = 200, 0.05
@@ -108,7 +104,7 @@ class MistakesView(LearnerPanel):
     @property
     def result(self) -> Mistakes | None:
         """All the last predictions."""
-        return kept(self.learn, _Found).value
+        return kept(self.learn, Measured[Mistakes]).value
 
     @property
     def rows(self) -> pd.DataFrame:
@@ -118,7 +114,8 @@ class MistakesView(LearnerPanel):
     @property
     def is_current(self) -> bool:
         """Whether `result` is that of the model as it is now."""
-        return kept(self.learn, _Found).is_current(self.learn) and self.shown.job != "fit"
+        found = kept(self.learn, Measured[Mistakes])
+        return found.is_current(self.learn) and self.shown.job != "fit"
 
     def refresh(self) -> None:
         """Predict the validation set with the model as it is now."""
@@ -215,7 +212,7 @@ class MistakesView(LearnerPanel):
         ) * has_new_decisions(self.learn)
 
     def _note(self) -> str:
-        found, running = kept(self.learn, _Found), self.job.running
+        found, running = kept(self.learn, Measured[Mistakes]), self.job.running
         if found.value is None:
             hint = "" if self.shown.busy else "Press the button to predict the validation set."
             return note_html("Predicting…" if running else hint)

@@ -7,7 +7,6 @@ __all__ = ['RunBrowser']
 
 # %% ../../nbs/widgets/runs.ipynb #9632aa9f
 import os
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ import pandas as pd
 from ..core.files import StrPath
 from ..experiments.run import Run
 from ..experiments.run_table import RunTable, list_runs, natural_order
+from ..train.callbacks.progress import Throttle
 from ..viz.chart import Chart, Pane, Scale
 from ..viz.plots import PALETTE, colour
 from ..viz.text import as_text_block, number_text, table_html, text_html
@@ -106,7 +106,7 @@ class RunBrowser(Panel):
     def __init__(self, root: StrPath | None, on_open: Callable[[Run], object]) -> None:
         super().__init__()
         self._on_open, self._chosen, self._page = on_open, list[Path](), 0
-        self._read_next = time.monotonic() + _RESCAN_SECONDS
+        self._now_and_then = Throttle(_RESCAN_SECONDS, _RESCAN_SHARE)
         self._order: tuple[str, bool] | None = None
         self.table: RunTable | None = None
         self.root = None if root is None else Path(root).expanduser().absolute()
@@ -183,11 +183,12 @@ class RunBrowser(Panel):
         else:
             self._chosen.append(path)
 
+    def _scan(self) -> None:
+        self.table = list_runs(self.root) if self.root and self.root.is_dir() else None
+
     def state(self) -> object:
-        if self.root and not self.hidden and (start := time.monotonic()) > self._read_next:
-            self.table = list_runs(self.root) if self.root.is_dir() else None
-            pause = (time.monotonic() - start) / _RESCAN_SHARE
-            self._read_next = time.monotonic() + max(_RESCAN_SECONDS, pause)
+        if not self.hidden:
+            self._now_and_then(self._scan)
         runs = [(path, run.tree.serial, run_state(run)) for path, run in self.runs.items()]
         return runs, self.opened and self.opened.learn.run_dir
 

@@ -25,13 +25,9 @@ def run_state(run: RunRecord) -> object:
     return len(run.tree.stretches), run.head, run.tree.head, last
 
 
-class _AsFitted(Measured[bool]):
-    pass
-
-
 def is_as_fitted(learn: Learner) -> bool:
     """`learn.is_as_fitted`, which is looked at once for each revision, and not during a job."""
-    known = kept(learn, _AsFitted)
+    known = kept(learn, Measured[bool])
     if not (learn.busy or known.is_current(learn)):
         known.take(learn, learn.is_as_fitted)
     return learn.job == "fit" or known.value is not False

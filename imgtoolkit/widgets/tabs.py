@@ -87,8 +87,7 @@ class DataTab(LearnerPanel):
         return str(self.note.value + self.view.html)
 
 # %% ../../nbs/widgets/tabs.ipynb #d6f55074
-class _Network(Measured[Measurement]):
-    pass
+_Network = Measured[Measurement]
 
 
 class NetworkTab(LearnerPanel):

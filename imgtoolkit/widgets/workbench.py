@@ -92,7 +92,7 @@ class Workbench(LearnerPanel):
         self.plotter = SchedulePlotter(lambda: training.shown, self._try_pinned)
         self.mistakes, self.review = MistakesView(learn), ReviewView(learn)
         self.runs = RunBrowser(learn.run_dir and learn.run_dir.parent, self.open_run)
-        self._views_by_title: dict[str, Panel] = {
+        pages = {
             "Data": self.data_view,
             "Network": self._network,
             "Find LR": self.finder,
@@ -102,7 +102,7 @@ class Workbench(LearnerPanel):
             "Review": self.review,
             "Runs": self.runs,
         }
-        self.tabs = Tabs(self._views_by_title)
+        self.tabs = Tabs(pages)
         self.note, self.script = w.HTML(), View()
         for view in (self, training):
             view.observe(lambda change: self._turn_to(change["new"]), "learn")
@@ -186,7 +186,8 @@ class Workbench(LearnerPanel):
 
     @property
     def saved_html(self) -> str:
-        pictures = {title: view.saved_html for title, view in self._views_by_title.items()}
+        pages = zip(self.tabs.titles, self.tabs.pages, strict=True)
+        pictures = {title: view.saved_html for title, view in pages}
         pictures[_CODE_TITLE] = code_html(self.code)
         return "".join(
             f'<details open style="margin:8px 0"><summary><b>{title}</b></summary>{html}</details>'
