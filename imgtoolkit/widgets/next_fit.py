@@ -131,7 +131,7 @@ class LearnersDraft(Draft):
     settled: object = None  # the epochs and the shape, when a fit last began or was undone
     chosen_lr: float | None = None  # on a sweep, or else its suggestion
     chosen_during: int | None = None  # the number of the last fit when it was
-    # What it has followed so far.
+    # The last of each that it has seen, so that it follows each change once.
     loader: object = None
     sweep: object = None
     fits: list[int] | None = None  # the numbers of those on the path

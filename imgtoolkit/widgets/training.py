@@ -326,7 +326,7 @@ class TrainingView(LearnerPanel, PlanPanel):
 
     def redraw(self) -> None:
         learn, plan = self.shown, self.next_fit
-        run, history = learn.run, learn.run.history
+        run = learn.run
         self._set_buttons(learn, plan)
         concern = next((fit.concern for fit in run.fits[-1:] if not self.job.error), None)
         self.concern.value = warning_html(concern or "")
@@ -342,6 +342,7 @@ class TrainingView(LearnerPanel, PlanPanel):
         notes = note_html(_plan_text(plan, run)) + note_html(_frozen_text(learn))
         self.plan.value = notes + warning_html(behind)
         self.draw(plan, self._chart(learn, plan))
+        history = run.history
         self.table.html = table_html(history.readable(), max_rows=8) if history.epoch_rows else ""
 
     def _chart(self, learn: Learner, plan: NextFit) -> Chart:
