@@ -23,7 +23,12 @@ COUNTS = {"imagenette": [150, 110, 85, 70, 55, 45, 35, 22, 16, 12], "fashion": [
 WRONG_SHARE = {"imagenette": 0.08, "fashion": 0.0}
 
 
-def link(files: list[Path], labels: list[str], root: Path) -> Path:
+def link(files: list[Path], wrong_share: float, rng: random.Random, root: Path) -> Path:
+    """Class folders of these files, with a share of them in another class's."""
+    labels = [file.parent.name for file in files]
+    classes = list(dict.fromkeys(labels))
+    for i in rng.sample(range(len(files)), round(wrong_share * len(files))):
+        labels[i] = rng.choice([name for name in classes if name != labels[i]])
     for file, label in zip(files, labels, strict=True):
         (root / label).mkdir(parents=True, exist_ok=True)
         (root / label / file.name).symlink_to(file.absolute())
@@ -35,10 +40,7 @@ def draw(source: Path, counts: list[int], wrong_share: float, seed: int, root: P
     rng.shuffle(classes)
     pairs = zip(classes, counts, strict=True)
     files = [f for name, n in pairs for f in rng.sample(sorted((source / name).iterdir()), n)]
-    labels = [file.parent.name for file in files]
-    for i in rng.sample(range(len(files)), round(wrong_share * len(files))):
-        labels[i] = rng.choice([name for name in classes if name != labels[i]])
-    return link(files, labels, root)
+    return link(files, wrong_share, rng, root)
 
 
 def ours(folder: str, test: str, seed: int, keep: str) -> dict[str, float]:
@@ -86,7 +88,10 @@ def tasks(args: argparse.Namespace, seed: int, scratch: Path) -> Iterator[tuple[
     """Each task's name, its training folder and its test folder."""
     if args.task == "suite":
         for task in [args.folder / name for name in args.only] or sorted(args.folder.glob("*/")):
-            yield task.name, task / "train", task / "test"
+            folder, place = task / "train", scratch / f"{task.name}-{seed}"
+            if args.wrong:
+                folder = link(sorted(folder.glob("*/*")), args.wrong, random.Random(seed), place)
+            yield task.name, folder, task / "test"
     else:
         counts, share, root = COUNTS[args.task], WRONG_SHARE[args.task], scratch / str(seed)
         folder = draw(args.folder / "train", counts, share, seed, root / "photos")
@@ -122,6 +127,7 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=["suite", *COUNTS])
     parser.add_argument("folder", type=Path, help="the tasks; or else train/ and val/")
     parser.add_argument("--only", nargs="+", default=[], help="some of the suite's tasks")
+    parser.add_argument("--wrong", type=float, help="the share of the suite's labels to swap")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--test-images", type=int, default=1000, help="drawn anew for each seed")

@@ -1,6 +1,7 @@
 """The second stage of fine_tune, and scores that say how far they can be trusted."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -89,7 +90,7 @@ def test_a_sweep_and_an_undo_leave_the_adapters_as_they_were(folder):
 def test_adapting_pays_on_poor_features_and_its_code_repeats_it(folder):
     (learn := learner(folder)).fit_head()
     head = learn.predict()
-    assert adapting.has_room_to_gain(learn) and "is kept" in adapting.adapt(learn)
+    assert adapting.try_head(learn) == (True, 0) and "is kept" in adapting.adapt(learn)
     assert learn.predict().against(head).change > 0.05
     exec(learn.code, {"learn": (fresh := learner(folder))})
     assert same_weights(fresh.model, learn.model)
@@ -159,7 +160,7 @@ def test_wrong_labels_are_no_room_to_gain(tmp_path):
     data = itk.ImageData.from_folder(root, size=12, device="cpu")
     learn = itk.Learner(nn.Sequential(nn.Flatten(), nn.Linear(432, 2)), data, **QUIET)
     learn.fit_head()
-    assert not adapting.has_room_to_gain(learn)
+    assert adapting.try_head(learn) == (False, pytest.approx(14 / 200, abs=0.015))
 
 
 @pytest.fixture(scope="module")
@@ -220,6 +221,16 @@ def test_fine_tune_says_what_each_score_was_measured_on(weights, tmp_path, capsy
     new = itk.fine_tune(more, file, unfreeze=False, device="cpu", data_options=other)
     expected = new.predict().against(itk.load_classifier(file).evaluate(more))
     assert f"Against old.safetensors: {expected}" in capsys.readouterr().out
+
+
+def test_fine_tune_says_when_many_labels_look_wrong(tmp_path, capsys):
+    root = garments(tmp_path, {"sandal": 100, "trouser": 100})
+    itk.fine_tune(root, device="cpu", data_options={"size": 84})
+    assert "look wrong" not in capsys.readouterr().out
+    for file in sorted((root / "sandal").iterdir())[:20]:
+        file.rename(root / "trouser" / f"wrong-{file.name}")
+    itk.fine_tune(root, device="cpu", data_options={"size": 84})
+    assert 8 <= int(re.search(r"About (\d+)% of the labels", capsys.readouterr().out)[1]) <= 12
 
 
 def test_near_twins_are_scored_apart(tmp_path):

@@ -7,7 +7,7 @@ __all__ = ['fine_tune']
 
 # %% ../../nbs/experiments/fine_tuning.ipynb #b1b10f44
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from ..data.remarks import some, warn
 from ..data.settings import read_options
 from ..deploy.weights_file import Export
 from ..engine.predictions import Predictions
-from .adapting import adapt, earlier_try, has_room_to_gain
+from .adapting import adapt, earlier_try, try_head
 from .backbones import DEFAULT_MODEL, Backbone
 from ..models.heads import head_weights, layer_groups, layerwise_lr_scales
 from ..train.assessment import assess, validation_of
@@ -49,14 +49,21 @@ def _lr_scales(model: nn.Module) -> dict[str, float]:
 _FEWEST_TO_REMEMBER = 10
 
 
-def _why_not_adapt(learn: Learner, known: list[str]) -> str | None:
-    counts = learn.data.counts["train"]
+def _why_not_adapt(learn: Learner, known: list[str], say: Callable[[str], None]) -> str | None:
+    counts, trial = learn.data.counts["train"], try_head(learn)
+    if trial.wrong_share:
+        say(
+            f"About {trial.wrong_share:.0%} of the labels look wrong. That costs accuracy, and "
+            "lowers the validation score further. itk.review(learn) goes through them."
+        )
     if scarce := [name for name in known if counts.get(name, math.inf) < _FEWEST_TO_REMEMBER]:
         return f"it would forget {some(scarce)}, of which there are few images here"
-    return None if has_room_to_gain(learn) else "the head gets nearly every believable label right"
+    return None if trial.has_room_to_gain else "the head gets nearly every believable label right"
 
 
-def _second_stage(learn: Learner, known: list[str], epochs: int | None, is_asked: bool) -> str:
+def _second_stage(
+    learn: Learner, known: list[str], epochs: int | None, is_asked: bool, say: Callable[[str], None]
+) -> str:
     """Adapt the network, or say why not."""
     run = learn.run
     kept = {fit.number for fit in run.fits_at(run.tree.head)}
@@ -64,7 +71,7 @@ def _second_stage(learn: Learner, known: list[str], epochs: int | None, is_asked
     if tried and tried.number not in kept and tried.status != "stopped":
         return "Adapting was tried in this run, and undone. Another number of epochs= tries again."
     if not (is_asked or tried):
-        why = "the run went on without" if run.is_behind else _why_not_adapt(learn, known)
+        why = "the run went on without" if run.is_behind else _why_not_adapt(learn, known, say)
         if why:
             return f"The network is not adapted: {why}. unfreeze=True asks for it."
     try:
@@ -196,7 +203,7 @@ def fine_tune(
     elif progress and unfreeze:
         say(f"The head alone: {validation_of(learn).accuracy_text()}.")
     if unfreeze:
-        say(_second_stage(learn, known, epochs, is_asked=unfreeze is True or bool(epochs)))
+        say(_second_stage(learn, known, epochs, unfreeze is True or bool(epochs), say))
     # A fit that asked to resume will be called for again. Any other would be left behind.
     run = learn.run
     later = run.fits_at(run.tree.head)[len(run.fits) :]
