@@ -14,6 +14,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from common import hardware
+from fine_tuning import link
 from PIL import Image, ImageEnhance, ImageFilter
 from sklearn.metrics import roc_auc_score
 
@@ -72,6 +73,7 @@ def new_classes(learn: itk.Learner, task: Path, scratch: Path) -> dict[str, floa
         deal_folds(y, 0),
     )
     rows, blanks = [], features_of(learn, learn.data.loader_for(blank_frames(scratch)))
+    main = learn.model.main_features
     for quarter in range(4):
         is_new = torch.isin(y, order[quarter::4])
         train, valid, test = (part & ~is_new for part in (folds > 1, folds == 1, folds == 0))
@@ -79,7 +81,7 @@ def new_classes(learn: itk.Learner, task: Path, scratch: Path) -> dict[str, floa
         probe = fit_probe(x[train], labels, len(kinds))
         confidence = F.linear(x, probe.weight, probe.bias).softmax(dim=1).amax(dim=1)
         scores = {
-            "ours": confidence * fit_familiarity(x[train], labels, x[valid], blanks)(x),
+            "ours": confidence * fit_familiarity(x[train], labels, x[valid], blanks, main)(x),
             "confidence": confidence,
             "nearest neighbour": (F.normalize(x) @ F.normalize(x[train]).T).amax(dim=1),
         }
@@ -104,13 +106,31 @@ def int8(learn: itk.Learner, task: Path, scratch: Path) -> dict[str, float]:
     return {"MB": file.stat().st_size / 1e6, "accuracy": found.accuracy, "unknown": unknown}
 
 
+def everyday(source: Path) -> pd.DataFrame:
+    """The share that is called unknown, after `fine_tune` on three of Imagenette's classes."""
+    rows = []
+    for seed in range(4):
+        with tempfile.TemporaryDirectory() as folder:
+            rng, root = random.Random(seed), Path(folder)
+            classes = rng.sample(sorted(path.name for path in (source / "train").iterdir()), 3)
+            files = [file for name in classes for file in some(source / "train" / name, 50)]
+            learn = itk.fine_tune(link(files, 0, rng, root), progress=False)
+            own = [file for name in classes for file in some(source / "val" / name, 100)]
+            sets = {"own": own, "photos": some(args.photos, 1000)}
+            rows.append(
+                {k: learn.predict(x).is_unknown.double().mean().item() for k, x in sets.items()}
+            )
+    return pd.DataFrame(rows).agg(["mean", "min", "max"])
+
+
 PARTS = {part.__name__: part for part in (foreign, new_classes, twins, int8)}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("tasks", type=Path)
 parser.add_argument("runs", type=Path)
 parser.add_argument("photos", type=Path, help="a folder of unrelated photos")
-parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
+parser.add_argument("--everyday", type=Path, help="Imagenette, for models of everyday photos")
 parser.add_argument("--only", nargs="+", default=[], help="some of the tasks")
 parser.add_argument("--images", type=int, default=50, help="of each other task, and of each harm")
 parser.add_argument("--seed", type=int, default=0, help="whose runs are read")
@@ -118,6 +138,8 @@ args = parser.parse_args()
 
 print(hardware())
 os.environ["IMGTOOLKIT_CACHE"] = str(args.runs / "cache")
+if args.everyday:
+    print(everyday(args.everyday).round(4), flush=True)
 results = {}
 for task in [args.tasks / name for name in args.only] or sorted(args.tasks.glob("*/")):
     learn = itk.Run.open(args.runs / f"{task.name}-{args.seed}").learner()

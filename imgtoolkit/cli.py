@@ -260,7 +260,7 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluate = commands.add_parser("evaluate", help="score a classifier, class by class")
     evaluate.add_argument("model", help="an exported classifier")
-    evaluate.add_argument("folder", help="class folders, shards or Parquet")
+    evaluate.add_argument("folder", help="class folders, a table, shards or Parquet")
     evaluate.add_argument("--report", metavar="FILE", help="also write a page, as .html")
     evaluate.set_defaults(run=_evaluate)
 

@@ -223,6 +223,36 @@ def test_fine_tune_says_what_each_score_was_measured_on(weights, tmp_path, capsy
     assert f"Against old.safetensors: {expected}" in capsys.readouterr().out
 
 
+def test_a_review_adapts_again_or_changes_nothing_and_fine_tune_finds_its_run(weights, tmp_path):
+    root, file = garments(tmp_path / "set", {"coat": 40, "shirt": 40}), tmp_path / "m.safetensors"
+    options = {"run_dir": tmp_path / "run", **QUIET}
+    learn = itk.fine_tune(root, weights, epochs=2, **options)
+    if learn.run.undone:
+        learn.redo()
+    learn.fit(1, 1e-4)
+    before = learn.predict(unknown=False).logits
+    view = itk.review(learn, export=file)
+    itk.audit(learn, progress=False).drop(learn.data.train.paths[0])
+
+    def train():
+        view.training.start()
+        view.training.wait()
+        assert view.training.error is None
+        return view.outcome.value
+
+    learn.callbacks = [After(3, lambda learn: learn.stop())]
+    assert "Not in the model" in train() and not file.exists()
+    assert len(learn.run.fits) == 3 and torch.equal(learn.predict(unknown=False).logits, before)
+    learn.callbacks = []
+    said = train()
+    view.close()
+    assert "old labels: fit 1, fit 2, fit 3." in said and "accuracy: now" in said and file.exists()
+    assert learn.run.records[-1].epochs == 2
+    for epochs in (2, None):
+        again = itk.fine_tune(root, weights, epochs=epochs, **options)
+        assert same_weights(again.model, learn.model) and len(again.run.records) == 7
+
+
 def test_fine_tune_says_when_many_labels_look_wrong(tmp_path, capsys):
     root = garments(tmp_path, {"sandal": 100, "trouser": 100})
     itk.fine_tune(root, device="cpu", data_options={"size": 84})

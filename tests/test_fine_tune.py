@@ -13,6 +13,7 @@ from torch import nn
 
 import imgtoolkit as itk
 from imgtoolkit.cli import main
+from imgtoolkit.models.heads import replace_head
 
 QUIET = {"progress": False, "device": "cpu", "precision": "fp32"}
 GARMENTS = ["bag", "sandal", "trouser"]
@@ -133,6 +134,89 @@ def test_several_labels_get_a_head_and_an_audit(tmp_path):
     assert all(
         {*a} ^ {*b} == {"r"} for a, b in zip(found["label"], found["suggested"], strict=True)
     )
+
+
+@pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")
+def test_many_images_of_a_new_class_do_not_cost_the_old_head(tmp_path):
+    old = learner(garments(tmp_path / "old", {"bag": 60, "trouser": 60}))
+    old.fit_head()
+    replace_head(model := old.model, ["bag", "sandal", "trouser"], old.classes)
+    root = garments(tmp_path / "new", {"bag": 2, "sandal": 30, "trouser": 2})
+    data = itk.ImageData.from_folder(root, size=12, device="cpu")
+
+    def old_recall(model):
+        (learn := itk.Learner(model, data, balance=True, **QUIET)).fit_head()
+        return learn.predict(old.data.root).accuracy
+
+    assert old_recall(model) > old_recall(random_features()) + 0.04
+
+
+@pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")
+def test_what_fine_tune_cannot_take_is_refused_with_the_way_on(export, tmp_path):
+    with pytest.raises(ValueError, match=r"only the class coat.*each class that the export knows"):
+        itk.fine_tune(garments(tmp_path, {"coat": 10}), export, **QUIET)
+    with pytest.raises(TypeError, match="from_dataset"):
+        itk.fine_tune(torch.utils.data.TensorDataset(torch.zeros(3)), export, **QUIET)
+
+
+@pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")
+@pytest.mark.parametrize(
+    ("added", "gone"), [({"coat": 20}, []), ({}, ["bag"]), ({"coat": 20}, ["bag"])]
+)
+def test_a_run_keeps_its_classes_when_the_folder_gets_others(tmp_path, added, gone):
+    root = garments(tmp_path / "photos", dict.fromkeys(GARMENTS, 20))
+    (learn := learner(root, run_dir=tmp_path / "run")).fit_head()
+    files = sorted(root.glob("[st]*/*"))
+    before = learn.predict(files).frame
+    garments(root, added)
+    for name in gone:
+        shutil.rmtree(root / name)
+    with pytest.warns(itk.DataWarning, match="other classes now"):
+        again = itk.Run.open(tmp_path / "run").learner(random_features())
+    assert again.classes == GARMENTS and again.predict(files).frame.equals(before)
+    learn.data = itk.ImageData.from_folder(root, size=12)
+    for call in (learn.evaluate, learn.calibrate, lambda: learn.predict(files)):
+        with pytest.raises(ValueError, match=r"trained for the classes.*classes="):
+            call()
+    learn.data = itk.ImageData.from_folder(root, size=12, classes=GARMENTS, device="cpu")
+    assert learn.predict(files).frame["predicted"].equals(before["predicted"])
+
+
+def test_a_run_on_arrays_reopens_with_its_preprocessing(folder, export, tmp_path):
+    files = sorted(folder.glob("*/*"))
+    pixels, labels = np.stack([*map(Image.open, files)]), [file.parent.name for file in files]
+    data = itk.ImageData.from_arrays(pixels, labels, device="cpu")
+    learn = itk.fine_tune(data, export, unfreeze=False, run_dir=tmp_path, **QUIET)
+    again = itk.Run.open(tmp_path).learner(data=data)
+    assert torch.equal(again.predict().logits, learn.predict().logits)
+    larger = itk.ImageData.from_arrays(pixels, labels, size=20)
+    assert itk.Run.open(tmp_path).learner(data=larger).data.options.size == 20
+
+
+@pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")
+def test_a_table_is_scored_like_its_folders(folder, export, tmp_path, capsys):
+    files, classifier = sorted(folder.glob("*/*")), itk.load_classifier(export)
+    table = pd.DataFrame({"file": files, "label": [file.parent.name for file in files]})
+    table.to_csv(file := tmp_path / "labels.csv", index=False)
+    assert classifier.evaluate(file).scores == classifier.evaluate(folder).scores
+    table.assign(split=["train", "val", "test"] * 40).to_csv(file, index=False)
+    with pytest.warns(itk.DataWarning, match="only its test rows"):
+        assert learner(folder).predict(file).paths == [*map(str, files[2::3])]
+    assert main(["evaluate", str(export), str(file), f"--report={tmp_path}/r.html"]) == 0
+    assert "40 images" in capsys.readouterr().out
+
+
+def test_a_cameras_names_in_another_folder_are_no_leak(tmp_path):
+    files = sorted(garments(tmp_path / "all", {"bag": 20, "coat": 20}).glob("*/*"))
+    for i, file in enumerate(files):
+        (place := tmp_path / "ab"[i % 2] / file.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, place / f"IMG_{i // 2:04}{file.suffix}")
+        if i % 4 == 0:
+            shutil.copy(file, place / f"IMG_{i // 2:04} - Copy{file.suffix}")
+    data = itk.ImageData.from_folder(tmp_path / "a", valid_fraction=0)
+    assert not data.loader_for(tmp_path / "b").leaked
+    shutil.copy(files[0], copy := tmp_path / "b/bag" / f"IMG_0000{files[0].suffix}")
+    assert data.loader_for(tmp_path / "b").leaked == {str(copy)}
 
 
 def test_a_class_is_added_and_a_scarce_one_is_not_forgotten(export, tmp_path):

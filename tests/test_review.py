@@ -96,6 +96,27 @@ def test_undo_returns_to_the_earlier_head_and_the_export_is_said_to_be_another(r
     training.job.wait()
     assert torch.equal(learn.model[2].weight, weight) and "no longer" in training.outcome.value
     assert "holds fit 2" in view.outcome.value and "Not in the model" in view.outcome.value
+    training.redo_button.click()
+    training.job.wait()
+    assert learn.run.fit.number == 1 and training.redo_button.disabled
+
+
+def test_a_replanned_fit_is_repeated_at_the_rate_that_it_ended_with(root):
+    (learn := learner(root)).fit(3, 0.5, until=1)
+    learn.replan(3, itk.cosine(0.001))
+    learn.resume()
+    (view := audited(learn)).result.drop("green/1.jpg")
+    train(view)
+    assert learn.history.steps["lr"][learn.run.fit.first_step :].max() == 0.001
+
+
+def test_a_swapped_layer_outdates_the_fits_scores(root):
+    model = nn.Sequential(nn.ReLU(), *colours()[:2], nn.Linear(3, 3, bias=False))
+    learn = itk.Learner(model, itk.ImageData.from_folder(root, **SMALL), progress=False)
+    learn.fit_head()
+    assert learn.is_as_fitted
+    model[0] = nn.Sigmoid()
+    assert not learn.is_as_fitted and "no longer" in itk.training_view(learn).outcome.value
 
 
 def test_a_stopped_head_fit_leaves_the_old_head(root, tmp_path, monkeypatch):

@@ -582,9 +582,9 @@ class ImageData:
         """A loader like `valid` over other images. Unreadable files are skipped with a warning.
 
         Args:
-            source: Class folders, shards or Parquet, whose labels become the loader's `classes`,
-                and to which corrections apply; or, with no labels, a flat folder, a file, an image
-                in memory, or a list of those.
+            source: Class folders, a table, shards or Parquet, whose labels become the loader's
+                `classes`, and to which corrections apply; or, with no labels, a flat folder, a
+                file, an image in memory, or a list of those.
 
         Example:
             >>> data = itk.sample_data()

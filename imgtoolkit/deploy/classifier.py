@@ -282,8 +282,8 @@ class Classifier:
         """How well it does on labelled images: `["accuracy"]`, `.per_class` and `.frame`.
 
         Args:
-            folder: Class folders, shards or Parquet, whose labels are matched by name. Corrections
-                in it or above it apply, and unreadable files are skipped with a warning.
+            folder: Class folders, a table, shards or Parquet, whose labels are matched by name.
+                Corrections in it or above it apply. Unreadable files are skipped with a warning.
             batch_size: How many images the model takes at once.
         """
         listing = respelled(list_source(folder, self.classes, self.options.colors), self.classes)
@@ -294,6 +294,8 @@ class Classifier:
                 f"The images in {folder} have no labels to score against. "
                 "Sort them into a folder for each class, or call predict."
             )
+        if listing.multi_label and not self.multi_label:
+            raise ValueError(f"{folder} gives an image several labels, and this model gives one.")
         renumbered(torch.arange(len(names)), names, self.classes)  # fails on an unknown class
         skipped = [f"Skipped {path}: {reason}." for path, reason in listing.skipped]
         for doubt in listing.remarks.doubts + skipped:

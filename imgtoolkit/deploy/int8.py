@@ -158,6 +158,7 @@ class Trial:
     agreeing: int
     seconds: tuple[float, ...]
     sizes: tuple[int, ...]
+    split: str  # that the images came from
 
     @property
     def lost_too_much(self) -> bool:
@@ -173,7 +174,7 @@ class Trial:
         return (
             f"With 8 bits: {self.sizes[1] / 1e6:.3g} MB instead of {self.sizes[0] / 1e6:.3g}, and "
             f"{now:.3g} ms an image instead of {was:.3g} on this CPU. The answers agree on "
-            f"{self.agreeing / count:.1%}. The accuracy is {after}, and was {before}."
+            f"{self.agreeing / count:.1%}. The {self.split} accuracy is {after}, and was {before}."
         )
 
 
@@ -181,7 +182,10 @@ def in_8_bits(proto: Any, data: ImageData) -> tuple[Any, Trial]:
     """The network `proto` in 8 bits, and how it does on validation, or else on training."""
     both = proto, _rounded(proto, data.train)
     networks, rows = [OnnxNetwork(each) for each in both], []
-    for x, label in _images(data.valid if len(data.valid.indices) else data.train, _MOST_TRIED):
+    split, loader = (
+        ("validation", data.valid) if len(data.valid.indices) else ("training", data.train)
+    )
+    for x, label in _images(loader, _MOST_TRIED):
         answers, right, seconds = [], [], []
         for network in networks:
             began, logits = time.perf_counter(), network(x)
@@ -197,4 +201,5 @@ def in_8_bits(proto: Any, data: ImageData) -> tuple[Any, Trial]:
         sum(agreeing),
         tuple(map(median, zip(*times, strict=True))),
         tuple(each.ByteSize() for each in both),
+        split,
     )

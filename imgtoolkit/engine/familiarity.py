@@ -35,8 +35,18 @@ class Familiarity(nn.Module):
     blanks: Tensor  # the features of frames that show nothing
     radii: Tensor  # the squared distance within which an image is such a frame
 
+    tokens: Tensor | None  # each class's, scaled so that its own images' product with it is 1
+    least_likeness: Tensor | None  # the product at which the chance is a half
+
     def __init__(
-        self, means: Tensor, directions: Tensor, bounds: Tensor, blanks: Tensor, radii: Tensor
+        self,
+        means: Tensor,
+        directions: Tensor,
+        bounds: Tensor,
+        blanks: Tensor,
+        radii: Tensor,
+        tokens: Tensor | None = None,
+        least_likeness: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.register_buffer("means", means.half())
@@ -44,6 +54,8 @@ class Familiarity(nn.Module):
         self.register_buffer("bounds", bounds)
         self.register_buffer("blanks", blanks.half())
         self.register_buffer("radii", radii)
+        self.register_buffer("tokens", tokens)
+        self.register_buffer("least_likeness", least_likeness)
 
     def log_distance(self, features: Tensor) -> Tensor:
         """Of the squared distance to the nearest class."""
@@ -54,6 +66,9 @@ class Familiarity(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         inside = (self.bounds[0] - self.log_distance(features)) / self.bounds[1]
+        if self.tokens is not None and self.least_likeness is not None:
+            margin = _likeness(features, self.tokens) - self.least_likeness
+            inside = inside.minimum(margin / _LIKENESS_STEP)
         gaps = _squared_gaps(F.normalize(features.float()), self.blanks.float()).clamp(min=_CLOSEST)
         return inside.minimum((gaps / self.radii).amin(dim=1).log() * _STEEPNESS).sigmoid()
 
@@ -76,6 +91,11 @@ class Familiarity(nn.Module):
 
 _CLOSEST = 1e-4  # below which a squared distance is rounding
 _STEEPNESS = 20  # so that an image at twice a blank's radius keeps its probabilities
+_LIKENESS_STEP = 0.02  # over which the odds change by a factor of e
+
+
+def _likeness(features: Tensor, tokens: Tensor) -> Tensor:
+    return (F.normalize(features[:, : tokens.shape[1]].float()) @ tokens.float().T).amax(dim=1)
 
 
 def _squared_gaps(rows: Tensor, others: Tensor) -> Tensor:
@@ -102,11 +122,25 @@ def _bounds(distances: Tensor) -> Tensor:
     trust = min(1, max(0, (count - 30) / 70))
     return torch.tensor([trust * by_tail + (1 - trust) * cautious, spread / 5], dtype=torch.float32)
 
+# %% ../../nbs/engine/familiarity.ipynb #4c27f4da
+_LEAST_LIKENESS = 0.2
+
+
+def _class_tokens(tokens: Tensor, members: Tensor) -> Tensor:
+    counts = members.sum(dim=0)
+    means = members.T @ F.normalize(tokens.float()) / counts[:, None]
+    cosines = (counts * means.square().sum(dim=1) - 1) / (counts - 1)  # between two of a class
+    cosines = cosines.where(counts > 1, cosines[counts > 1].median()).nan_to_num(0)
+    return means / cosines.clamp(min=0.01)[:, None]
+
 
 def fit_familiarity(
-    training: Tensor, labels: Tensor, unseen: Tensor, blanks: Tensor
+    training: Tensor, labels: Tensor, unseen: Tensor, blanks: Tensor, token: int | None = None
 ) -> Familiarity:
-    """From the features of `training` images, `unseen` ones of the same kinds, and `blanks`."""
+    """From the features of `training` images, `unseen` ones of the same kinds, and `blanks`.
+
+    `token` is how many of the features, from the first on, are DINOv2's class token.
+    """
     x = F.normalize(training.float())
     kinds = (
         labels.unique(return_inverse=True)[1] if labels.ndim == 1 else torch.zeros(len(x)).long()
@@ -121,4 +155,8 @@ def fit_familiarity(
     radii = _squared_gaps(familiar, blanks).amin(dim=0).clamp(min=_CLOSEST) / 2
     found = Familiarity(means, strongest, torch.ones(2), blanks, radii)
     found.bounds = _bounds(found.log_distance(unseen))
+    if token and labels.ndim == 1:
+        found.tokens = _class_tokens(training[:, :token], members).half()
+        rare = _likeness(unseen, found.tokens).quantile(0.05)
+        found.least_likeness = (rare - 2 * _LIKENESS_STEP).clamp(max=_LEAST_LIKENESS)
     return found

@@ -84,8 +84,9 @@ def renumbered(targets: Tensor, names: Sequence[str], classes: Sequence[str]) ->
         raise ValueError(
             f"The model does not know the classes {unknown[:10]}. It was trained on "
             f"{list(classes[:10])}{' and more' * (len(classes) > 10)}. "
-            "Rename them to match, or leave their images out. To name the numbers in shards or "
-            "Parquet, open those with classes=, and give a Learner that data's loader."
+            "Rename them to match, or leave their images out. If those folders are no classes, "
+            "predict takes a list, as in [folder]. To name the numbers in shards or Parquet, open "
+            "those with classes=, and give a Learner that data's loader."
         )
     if targets.ndim == 1:
         return places[targets.long()]

@@ -30,7 +30,7 @@ from ..data.sources.corrections_file import FILE_NAME
 from ..data.sources.listing import Listing
 from ..engine.embeddings import embed
 from ..engine.engine import Engine
-from .adapting import adapt, is_adapting
+from .adapting import adapt, is_adapting, set_back
 from .backbones import DEFAULT_MODEL, Backbone
 from ..models.heads import main_features
 from ..optim.plans import HEAD_PLAN
@@ -168,25 +168,30 @@ def with_decisions(data: ImageData, file: Path | None) -> ImageData:
 
 # %% ../../nbs/experiments/auditing.ipynb #afd7e83d
 def _fit_head_afresh(learn: Learner) -> None:
-    last, progress = learn.run.fits[-1], learn.progress
+    fits, progress = learn.run.fits, learn.progress
     with suppress(ValueError):  # the state before it may not have been kept
         while (fit := learn.run.fit) and (fit.plan == HEAD_PLAN or is_adapting(fit)):
             learn.undo()
+    undone = fits[len(learn.run.fits) :]
+    stages = [fit for fit in undone or fits[-1:] if fit.plan != HEAD_PLAN and is_adapting(fit)]
     try:
         learn.progress = False
+        if stages and undone and undone[0].plan == HEAD_PLAN:
+            set_back(learn, undone[0])
         learn.fit_head()
-        if is_adapting(last) and learn.position.finished:  # which had learnt the old labels
-            adapt(learn, last.epochs)
+        if stages and learn.position.finished:  # which had learnt the old labels
+            adapt(learn, stages[0].plans[0].epochs)
     finally:
-        learn.progress = progress
-        if not ((fit := learn.run.fit) and fit.number > last.number and fit.position.finished):
-            learn.redo(last)
+        learn.progress, now = progress, learn.run.fit
+        is_new = now and now.number > fits[-1].number and now.position.finished
+        if not is_new or learn.run.records[-1].status == "stopped":
+            learn.redo(fits[-1])
 
 
 def train_again(learn: Learner) -> None:
     """Solve for the head if the run began with that, and otherwise fit as the last fit did."""
     first, last = learn.run.fits[0], learn.run.fits[-1]
-    schedule, rates = parse_schedule(last.plans[0].code), last.plans[0].outline
+    schedule, rates = parse_schedule(last.plan.code), last.plan.outline
     if HEAD_PLAN in (first.plan, last.plan):
         _fit_head_afresh(learn)
     elif schedule or rates:

@@ -162,6 +162,11 @@ def fine_tune(
     else:
         data = backbone.suited(folder_or_data)
         notes = [f"learn.data is prepared for {model}. {data}"]
+    if len(data.classes) < 2 and not data.multi_label:
+        more = " Add a few images of each class that the export knows." * bool(backbone.export)
+        raise ValueError(
+            f"{data.root} has only the class {some(data.classes)}, and it takes two.{more}"
+        )
     if backbone.export:
         backbone.export.warn_if_unrecorded(data)
     with preserve_rng():

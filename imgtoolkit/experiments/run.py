@@ -7,6 +7,7 @@ __all__ = ['Run']
 
 # %% ../../nbs/experiments/run.ipynb #b591871b
 import warnings
+from ast import literal_eval
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, fields, replace
@@ -16,6 +17,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from ..core.describe import describe
 from ..core.devices import native_precision
 from ..core.distributed import resolve_device, world
 from ..core.files import StrPath
@@ -23,7 +25,7 @@ from ..core.params import freeze_prefixes
 from ..data.corrections import Decision, corrected
 from ..data.image_data import ImageData
 from ..data.origin import read_origin
-from ..data.remarks import warn
+from ..data.remarks import some, warn
 from ..data.settings import DataOptions
 from ..engine.losses import Loss
 from ..engine.metrics import MetricChoice
@@ -36,13 +38,19 @@ from ..runs.record import RunRecord
 from ..runs.split import as_cells, images_summary, read_split
 from ..runs.tree import FitRecord
 from ..train.callbacks.base import Callback
+from ..train.held_out import in_known_order
 from ..train.learner import Learner
+from ..train.setup import TrainingData
 
 # %% ../../nbs/experiments/run.ipynb #5b712b72
 def _as_trained(origin: dict[str, Any], fit: FitRecord, folder: Path, device: Any) -> ImageData:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The corrections in .* have changed")
-        now = ImageData.from_origin(origin, device=device)
+        now, classes = ImageData.from_origin(origin, device=device), fit.settings["classes"]
+        if not in_known_order(TrainingData(now, now.train, now.valid), classes, read_split(folder)):
+            warn(f"{now.root} has other classes now. The run's own are kept: {some(classes)}.")
+            origin = origin | {"arguments": origin["arguments"] | {"classes": classes}}
+            now = ImageData.from_origin(origin, device=device)
     if not now.corrections.are_pending(origin):
         return now
     source, applied = now.corrections.source, origin.get("corrected")
@@ -90,6 +98,27 @@ def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) ->
     data = ImageData(recorded, **arguments)
     data.origin = origin
     return data
+
+
+_CROP = ("resize_mode", "resize_shorter", "crop_pct")
+
+
+def _as_prepared(data: ImageData, fit: FitRecord) -> ImageData:
+    """`data`, with the fit's preprocessing in the options that were left at their defaults."""
+    names = [
+        "size",
+        "interpolation",
+        "mean",
+        "std",
+        *(_CROP if data.chosen.isdisjoint(_CROP) else ()),
+    ]
+    changes = {
+        name: literal_eval(was)
+        for name in names
+        if name not in data.chosen and (was := fit.settings.get(f"data.{name}"))
+        if was != describe("", getattr(data.options, name))[""]
+    }
+    return data._with_options(data.batch_size, **changes) if changes else data  # noqa: SLF001
 
 
 def _missing(fit: FitRecord, given: dict[str, Any]) -> list[str]:
@@ -156,7 +185,8 @@ class Run(RunRecord):
 
         Args:
             model: The network, unless it was an unedited XResNet, fast recipe or timm model.
-            data: The data, unless it was an `ImageData` from files on a disk.
+            data: The data, unless it was an `ImageData` from files on a disk. An `ImageData` gets
+                the run's preprocessing, where you left the defaults.
             loss, optimizer, metrics, callbacks: As for `Learner`, if they were your own code.
             device: Where to train.
         """
@@ -177,7 +207,10 @@ class Run(RunRecord):
             )
         parts, options = fit.start.parts, dict(fit.start.parts.options)
         model = build_model(parts.model or {}) if model is None else model
-        data = _data_of(fit, self.path, device) if data is None else data
+        if data is None:
+            data = _data_of(fit, self.path, device)
+        elif isinstance(data, ImageData):
+            data = _as_prepared(data, fit)
         if parts.frozen is not None:
             freeze_prefixes(model, parts.frozen)
         if fit.start.version < 3 and options["precision"] != "fp32":  # it may have been "auto"

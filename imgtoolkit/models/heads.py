@@ -171,14 +171,15 @@ def set_head(model: nn.Module, weight: Tensor, bias: Tensor) -> None:
 
 # %% ../../nbs/models/heads.ipynb #ca7bdc97
 def replace_head(model: nn.Module, classes: Sequence[str], known: Sequence[str] = ()) -> None:
-    """Give `model` a head for `classes`. Rows that it has for the `known` ones stay, by name."""
+    """Give `model` a head for `classes`. Rows of the `known` ones stay, by name. Others are 0."""
     old_weight, old_bias = head_weights(model)
-    fresh = nn.Linear(old_weight.shape[1], len(classes)).requires_grad_(False).to(old_weight)
+    weight = old_weight.new_zeros(len(classes), old_weight.shape[1])
+    bias = old_bias.new_zeros(len(classes))
     for row, name in enumerate(classes):
         if name in known:
             was = known.index(name)
-            fresh.weight[row], fresh.bias[row] = old_weight[was], old_bias[was]
-    set_head(model, fresh.weight, fresh.bias)
+            weight[row], bias[row] = old_weight[was], old_bias[was]
+    set_head(model, weight, bias)
 
 # %% ../../nbs/models/heads.ipynb #1ee804e9
 def layer_groups(model: nn.Module) -> list[list[str]]:

@@ -59,10 +59,18 @@ def _prior(model: nn.Module, features: Tensor, targets: Tensor) -> tuple[Tensor,
     weight, bias = (x.float().cpu() for x in head_weights(model))
     if len(weight) == 1 and targets.ndim == 1:  # one logit for two classes
         weight, bias = by_class(weight[0], 2).T, by_class(bias, 2)[0]
-    hits, said, present = class_counts(F.linear(features, weight, bias), targets)
+    logits, is_new = F.linear(features, weight, bias), ~weight.any(dim=1)
+    if targets.ndim == 1:  # it cannot help taking a new class's images for an old one's
+        logits, targets = (
+            logits[rows := ~is_new[targets]].masked_fill(is_new, -math.inf),
+            targets[rows],
+        )
+    if not len(targets):
+        return None
+    hits, said, present = class_counts(logits, targets)
     # Better than guessing: most of a class is found, and little else is taken for it.
     mistaken = (said - hits) / (len(targets) - present).clamp(min=1)
-    is_known = (hits / present - mistaken)[present > 0] > 0.5
+    is_known = (hits / present - mistaken)[(present > 0) & ~is_new] > 0.5
     return (weight, bias) if is_known.sum() >= max(2, len(is_known) / 2) else None
 
 # %% ../../nbs/train/head_fit.ipynb #a741ee93
@@ -103,7 +111,10 @@ def familiarity_of(setup: Setup, unseen: ImageLoader, progress: bool) -> str | N
         for loader, indices in [(data.train, rows), (unseen, _some(others, _MOST_UNSEEN))]
     )
     labels, blanks = data.train.targets(rows), _blank_features(setup.engine, data.options)
-    return on_first_rank(lambda: fit_familiarity(training, labels, features, blanks).as_text())
+    main = main_features(setup.engine.model)
+    return on_first_rank(
+        lambda: fit_familiarity(training, labels, features, blanks, main).as_text()
+    )
 
 
 def _some(rows: Indices, most: int) -> Indices:

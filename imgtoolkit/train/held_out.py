@@ -174,10 +174,10 @@ class Known:
         if split is not None and data.images is not None and data.valid is data.data.valid:
             warn_of_leak(split, data.images)
 
-    def check_classes(self, classes: list[str]) -> None:
+    def check_classes(self, classes: list[str], remedy: str) -> None:
         """Raise if the model's outputs stand for others."""
         if self.classes and self.classes != classes:
             raise ValueError(
                 f"The weights were trained for the classes {self.classes[:10]}, and this data has "
-                f"{classes[:10]}. Fit on it first, or pass like=, an ImageData with theirs."
+                f"{classes[:10]}. Fit on it first, or {remedy}."
             )

@@ -181,6 +181,12 @@ class Learner:
         """The user's module."""
         return self._setup.engine.model
 
+    @model.setter
+    def model(self, _: nn.Module) -> None:
+        raise AttributeError(
+            "A Learner keeps its model. For another, make itk.Learner(model, data)."
+        )
+
     @property
     def device(self) -> torch.device:
         """Where the model is trained."""
@@ -349,7 +355,7 @@ class Learner:
 
     @property
     def is_as_fitted(self) -> bool:
-        """False once the weights or the data are not those that the last fit was scored with."""
+        """False once the model or the data are not those that the last fit was scored with."""
         return self._timeline.is_as_fitted()
 
     @property
@@ -643,6 +649,16 @@ class Learner:
         """
         moves.reopen(self._timeline)
 
+    def _check_classes(self) -> None:
+        """Raise if the outputs would be given the wrong names. A new head has none yet."""
+        known, classes = self._timeline.known, self.classes
+        if (
+            classes
+            and known.classes not in ([], classes)
+            and self._timeline.origin_of_weights() != "other"
+        ):
+            known.check_classes(classes, "open it with classes=, a list of theirs")
+
     def _loader(self, source: Any) -> Any:
         is_dataset = isinstance(source, Dataset) and not hasattr(source, "__iter__")
         if is_dataset or _is_labelled_array(source):
@@ -686,6 +702,7 @@ class Learner:
             >>> accuracy = learn.evaluate()["accuracy"]
         """
         with self.evaluating(), self._setup.own_rng():
+            self._check_classes()
             self._setup.warn_of_guess()
             is_several = isinstance(loaders, list | tuple) and not _is_labelled_array(loaders)
             chosen = [*map(self._loader, loaders)] if is_several else self._loader(loaders)
@@ -725,6 +742,7 @@ class Learner:
     def _predict(
         self, source: Any, tta: bool = False, gauge: Familiarity | None = None
     ) -> Predictions:
+        self._check_classes()
         loader = self._loader(source)
         loader = replace(loader, training=False) if isinstance(loader, ImageLoader) else loader
         with self._setup.own_rng():
@@ -961,7 +979,7 @@ class Learner:
         if (why := why_withheld(self.model)) and exists:
             warnings.warn(f"{path} is left as it is. {why}", stacklevel=2)
             return file
-        self._timeline.known.check_classes(data.classes)
+        self._timeline.known.check_classes(data.classes, "pass like=, an ImageData with theirs")
         fit, origin = self._timeline.store.record.fit, self._timeline.origin_of_weights()
         with self.evaluating():
             why = None if force else why_not_to_ship(self._setup, fit, origin, exists)

@@ -269,6 +269,7 @@ def learner_report(learn: Assessed, source: Any) -> str:
     name = _source(data).name if is_on_disk else "memory"
     about = f"{len(data.classes):,} classes. Of the images in {name}, {sides}."
     about += f" The test set has {len(data.test.indices):,} more." if data.test else ""
+    about += " The data or the model has changed since the last fit." * (not learn.is_as_fitted)
     about += f" Files that were left out: {len(data.skipped):,}." * bool(len(data.skipped))
     sections = {
         "Scores": _text(*said),
@@ -292,12 +293,12 @@ def classifier_report(classifier: Classifier, found: Predictions, file: Path, fo
     sections = {
         "Scores": _text(f"{folder.name}: {found.accuracy_text()}.", _INTERVAL),
         "The data": _text(
-            f"All {len(found):,} images in {folder.name} were scored, by their class folders.",
+            f"All {len(found):,} images in {folder.name} were scored against their labels.",
             seen if trained else "The model's file does not say which images it was trained on.",
         ),
     }
     engine = Engine(classifier.model, classifier.device, classifier.precision)
-    sections |= _results(found, folder)
+    sections |= _results(found, folder if folder.is_dir() else folder.parent)
     sections |= _model(
         engine, found, file.expanduser().stat().st_size, classifier.card.get("origin")
     )

@@ -12,7 +12,7 @@ import inspect
 import json
 import platform
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from functools import cache
@@ -219,12 +219,14 @@ def describe_machine(setup: Setup) -> dict[str, str]:
     return gather(machine | libraries())[0]
 
 # %% ../../nbs/train/resume.ipynb #969f5b64
-def changed_layer(fit: FitRecord, setup: Setup, store: RunStore) -> str | None:
-    """The first that differs from `fit`'s, but for those whose settings training moves."""
+def changed_layer(
+    fit: FitRecord, setup: Setup, store: RunStore, but: Iterable[str] = ()
+) -> str | None:
+    """The first that differs from `fit`'s, `but` for some, and for those that training moves."""
     saved = store.tree.layers[fit.start.settings["layers"]]
     now = describe_layers(setup.engine.model)
     moved = (name for earlier in store.record.fits_at(fit.end) for name in earlier.start.began)
-    paths = {name.rpartition(":")[0].removeprefix("model.") for name in moved}
+    paths = {name.rpartition(":")[0].removeprefix("model.") for name in moved}.union(but)
     excused = {path: saved[path] for path in paths & saved.keys() & now.keys()}
     return first_changed_layer(saved, now | excused)
 

@@ -18,6 +18,7 @@ from ..core.files import StrPath
 from ..core.params import union
 from ..core.state import cpu_copy, state_digest
 from ..engine.leaks import trained_on
+from ..models.heads import find_heads
 from ..optim.plans import HEAD_PLAN, Plan, Position, RateDriver, Rates
 from ..optim.torch_schedulers import group_rates
 from ..runs.checkpoint import State
@@ -31,7 +32,12 @@ from .held_out import Known
 from .jobs import Jobs
 from .options import SHAPING
 from .probe import differing, probe_data
-from .resume import describe_changeable, describe_data, describe_machine
+from imgtoolkit.train.resume import (
+    changed_layer,
+    describe_changeable,
+    describe_data,
+    describe_machine,
+)
 from .setup import Setup
 from imgtoolkit.train.state import (
     load_callbacks_between_fits,
@@ -162,13 +168,16 @@ class Timeline:
         return "loaded" if self._loaded == self.weights_digest() or came_trained else "other"
 
     def is_as_fitted(self) -> bool:
-        """Whether the weights and the data are still those of the present fit, if there is one."""
+        """Whether the model and the data are still those of the present fit, if there is one."""
         if (fit := self.store.record.fit) is None or self.loop or not self.store.history.step_rows:
             return True
         now = describe_data(self.setup) if fit.start.version > 1 else {}
         now.pop("data.batch_size", None)
+        is_solved = fit.plan == HEAD_PLAN or fit.start.parts.options.get("solve_head")
+        heads = find_heads(self.setup.engine.model) if is_solved else ()  # which may gain a bias
         return (
             self.origin_of_weights() == "fit"
+            and not changed_layer(fit, self.setup, self.store, heads)
             and all(fit.settings.get(name, line) == line for name, line in now.items())
             and not differing(fit.start.probe, probe_data(self.setup), 1e-4)
         )

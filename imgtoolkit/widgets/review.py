@@ -128,13 +128,14 @@ def _validation(data: ImageData) -> set[tuple[str, str]]:
 
 def _train(learn: Learner, review: _Review, export: Path | None) -> None:
     old, before, count = learn.data, leading_score(learn.run.fit), len(learn.run.tree.fits)
+    earlier = [fit.number + 1 for fit in learn.run.fits]
     learn.data = with_decisions(old, review.corrections.file)
     rescored = learn.evaluate() if before and learn.validates else {}
     if learn.run.fits and not (learn.task and learn.task.stopping):
         train_again(learn)
     if not ((fit := learn.run.fit) and fit.number >= count and fit.position.finished):
         return
-    said = [f"Trained with the decisions; {change_text(learn, fit)}.", fit.concern]
+    said = [f"Trained with the decisions; {change_text(learn, fit, alone=True)}.", fit.concern]
     if before and (score := rescored.get(before[0])) is not None:
         said.append(f"On those, the weights from before score {score_text(before[0], score)}.")
     if before and (changed := len(_validation(old) - _validation(learn.data))):
@@ -142,6 +143,9 @@ def _train(learn: Learner, review: _Review, export: Path | None) -> None:
             f"The decisions changed {count_of(changed, 'validation image')}, so the earlier "
             f"{score_text(*before)} is not comparable. Suggested labels flatter the model."
         )
+    if undone := sorted({*earlier} - {now.number + 1 for now in learn.run.fits}):
+        names = ", ".join(f"fit {number}" for number in undone)
+        said.append(f"Undone, for having learnt the old labels: {names}.")
     if export:
         review.exported = fit, learn.export(export).stat().st_mtime_ns
     review.outcomes[fit.end] = " ".join(filter(None, said))

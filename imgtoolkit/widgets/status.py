@@ -37,7 +37,11 @@ def status_html(learn: Learner) -> str:
     """A bar, a word for the last fit's status, and how far it is."""
     run = learn.run
     if not run.fits:
-        return "Nothing has been trained yet." if not run.records else "All fits have been undone."
+        return (
+            "The model is as it was before any fit."
+            if run.records
+            else "Nothing has been trained yet."
+        )
     fit = run.fits[-1]
     at, word = fit.position, fit.status
     if learn.job == "fit" and word == "running":
@@ -82,11 +86,11 @@ def is_worse(learn: Learner, fit: FitRecord) -> bool:
     return bool(fit.concern) or sign * now[1] < sign * before
 
 
-def change_text(learn: Learner, fit: FitRecord, when: str = "now") -> str:
+def change_text(learn: Learner, fit: FitRecord, when: str = "now", *, alone: bool = False) -> str:
     """Such as "accuracy: before 93.3%, now 73.3% of 30 (95% interval 55.6–85.8%)"."""
     if not (now := leading_score(fit)):
         return ""
-    before, valid = score_before(learn.run, fit), learn.valid
+    before, valid = None if alone else score_before(learn.run, fit), learn.valid
     images = getattr(valid, "indices", getattr(valid, "dataset", None))
     parts = [] if before is None else [f"before {score_text(now[0], before)}"]
     parts.append(f"{when} {score_text(*now)}")

@@ -73,21 +73,31 @@ _MOST_PANES, _MOST_EPOCHS_LISTED = 3, 100
 def _frozen_text(learn: Learner) -> str:
     trains = [weight.requires_grad for weight in learn.model.parameters()]
     return (
-        f"{trains.count(False)} of the model's {len(trains)} weight tensors are frozen. "
-        "To train them too, run learn.model.requires_grad_(True)."
+        f"{trains.count(False)} of the model's {len(trains)} weight tensors are frozen. Only "
+        "LoRA's adapters change those. To train them in full, run learn.model.requires_grad_(True)."
     ) * (False in trains)
+
+
+def _other_heads(run: RunRecord) -> tuple[list[FitRecord], list[FitRecord]]:
+    """If the last fit solved for the head: those that did so in its place, earlier and later."""
+    if not ((fit := run.fit) and fit.plan == HEAD_PLAN):
+        return [], []
+    heads = [x for x in run.left if x.plan == HEAD_PLAN and x.position.finished]
+    heads = [x for x in heads if x.parent == fit.parent]
+    return [x for x in heads if x.number < fit.number], [x for x in heads if x.number > fit.number]
 
 
 def _undo(learn: Learner) -> None:
     """A head that was solved for again gives way to the one before it, and not to a random one."""
-    fit = learn.run.fit
-    replaced = [
-        other
-        for other in learn.run.left
-        if fit and other.plan == fit.plan == HEAD_PLAN and other.position.finished
-        if other.parent == fit.parent and other.number < fit.number
-    ]
-    learn.redo(replaced[-1]) if replaced else learn.undo()
+    earlier, _ = _other_heads(learn.run)
+    learn.redo(earlier[-1]) if earlier else learn.undo()
+
+
+def _replacement(run: RunRecord) -> FitRecord | None:
+    """Where Redo leads after such an Undo: to the last fit that was finished."""
+    if run.tree.redo or run.is_behind or not _other_heads(run)[1]:
+        return None
+    return [fit for fit in run.left if fit.position.finished][-1]
 
 
 def _last_sound_epoch(fit: FitRecord | None) -> int | None:
@@ -198,7 +208,7 @@ class TrainingView(LearnerPanel, PlanPanel):
 
     def redo(self, fit: FitRecord | None = None) -> None:
         """Stop, and take back the last undo or rewind; or return to a `fit` that was left."""
-        self._stop_and(lambda learn: learn.redo(fit))
+        self._stop_and(lambda learn: learn.redo(fit or _replacement(learn.run)))
 
     def rewind(self, epoch: int) -> None:
         """Stop, and go back to the end of `epoch`."""
@@ -334,7 +344,7 @@ class TrainingView(LearnerPanel, PlanPanel):
         self.outcome.value = outcome and heading_html(outcome)
         if not is_as_fitted(learn):
             self.outcome.value = warning_html(
-                "The weights or the data have changed since this fit, so its scores no longer "
+                "The model or the data have changed since this fit, so its scores no longer "
                 "hold. The Mistakes tab has the present ones."
             )
         self.bar.value = status_html(learn)
@@ -361,7 +371,7 @@ class TrainingView(LearnerPanel, PlanPanel):
         self.other_fit.redraw()
         show(self.question, self.question.is_open)
         run = learn.run
-        fit, can_redo = run.fit, run.tree.redo or run.head != run.tree.head
+        fit, can_redo = run.fit, run.tree.redo or run.head != run.tree.head or _replacement(run)
         elsewhere = run.status == "running" and not learn.busy
         blocked = elsewhere or (learn.busy and learn.job != "fit")
         is_idle = not (elsewhere or learn.busy)

@@ -31,11 +31,17 @@ from .listing import Listing
 from .memory import Bytes, InMemory, as_content
 from .parquet import holds_images, list_parquet
 from .shards import shards_below
+from .tables import list_table_file
 from .walking import Folder, absolute, find_images, has_image_suffix
 
 
 def constructor_for(source: StrPath) -> str:
     """The method of `ImageData` that opens `source`."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"This takes a path or an ImageData, not a {type(source).__name__}. Open a Dataset "
+            "with ImageData.from_dataset, arrays with from_arrays, or a table with from_dataframe."
+        )
     if (path := absolute(source)).is_dir():
         if any(find_images(path)):
             return "from_folder"
@@ -109,24 +115,33 @@ def as_keys(images: Images, colors: Colors, on_bad_file: str = "raise") -> list[
     return keys
 
 # %% ../../../nbs/data/sources/any_source.ipynb #3301d0ae
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".xls", ".ods")
+
+
+def _list_held_out(table: Path, classes: Sequence[str] | None) -> Listing:
+    """The rows of a table; of one with a split, those for testing, or else for validation."""
+    listing = list_table_file(table, None, Columns(classes=classes), sep=None, encoding=None)
+    for side in [side for side in ("test", "valid") if side in listing.splits][:1]:
+        listing = listing.where(other == side for other in listing.splits)
+        listing.remarks.doubts.append(f"{table} has a split, so only its {side} rows are taken.")
+    return listing
+
+
 def list_source(
     source: Images, classes: Sequence[str], colors: Colors, *, named: Sequence[str] | None = None
 ) -> Listing:
     """The images of `source`, with any labels. `named` is what the user said that numbers mean."""
     if isinstance(source, str | os.PathLike) and not isinstance(source, Key):
-        if listing := _list_packed(source, named):
+        is_table = (path := absolute(source)).suffix.lower() in _TABLES and path.is_file()
+        listing = _list_packed(source, named) or (_list_held_out(path, named) if is_table else None)
+        if listing:
             listing.splits = [None] * len(listing.paths)
             unlabelled = listing.unlabelled() if any(listing.labels) else []
             return listing.skipping(dict.fromkeys(unlabelled, "it has no label"))
-        if not (path := absolute(source)).exists():
+        if not path.exists():
             raise FileNotFoundError(f"There is no file or folder {source}.")
         if path.is_dir() and (listing := list_class_source(Folder(path), classes)):
             return listing
-        if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx"):
-            raise ValueError(
-                f"{source} is a table, and this takes images or folders. To score one, pass "
-                "learn.evaluate the `valid` loader of ImageData.from_csv."
-            )
     keys = [key if isinstance(key, Key) else str(absolute(key)) for key in as_keys(source, colors)]
     if not keys:
         raise ValueError("There are no images in an empty list.")

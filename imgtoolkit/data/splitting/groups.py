@@ -335,7 +335,10 @@ def find_groups(
     if listing.in_shards:  # how they were packed says nothing about them
         names = [_SHARD.sub("", name) for name in names]
     names = with_changes_last(names, labels)
-    versions = by_version(names, labels) if guesses else []
+    places = names
+    if not drawn and len({*names}) < len(names):  # two folders, in which a camera reused its names
+        places = [f"{side}/{name}" for side, name in zip(listing.splits, names, strict=True)]
+    versions = by_version(places, labels) if guesses else []
     if guesses and not pattern:
         relations["the id in their path"] = ids = by_subject(names, labels)
         # What has an owner or an original needs no guess from its folder, which may hold many.
