@@ -161,7 +161,9 @@ class Diagram(Drawing):
         if values.scale != "share":
             tip += f" in {shorten(name, 200)}"
             if box.spare_lines > 1:
-                lines.append(_tail(self._place_of(name, box), box.size[0] - 8))
+                place = self._place_of(name, box)
+                is_number = place.replace(".", "").isdecimal()  # which would pass for a value
+                lines.append(_tail("in " * is_number + place, box.size[0] - 8))
         return replace(
             box,
             lines=(*box.lines, *lines[: box.spare_lines]),

@@ -34,6 +34,9 @@ class _UnderWay:
 _FIELDS = {"start": "From", "end": "To", "steps": "Steps"}
 
 
+_HINT = note_html("Move along the curve to see the layers as they were at each rate.")
+
+
 class LRFinder(LearnerPanel):
     """See `lr_finder`."""
 
@@ -152,14 +155,12 @@ class LRFinder(LearnerPanel):
         lr = self._pointed or (None if running else self.lr) or max(sweep.readings)
         self._picture.html = self.layers.html(sweep, lr, self.color_by.value)
         found = "" if running else str(sweep.first_break or "No layer broke.")
-        self.first_break.value = heading_html(found) + note_html(
-            "Move along the curve to see the layers as they were at each rate."
-        )
+        self.first_break.value = heading_html(found) + _HINT
 
     @property
     def saved_html(self) -> str:
         chart = self.view.saved_html
-        return chart and str(chart + self.verdict.value + self.first_break.value)
+        return chart and str(chart + self.verdict.value + self.first_break.value).replace(_HINT, "")
 
 
 def lr_finder(learn: Learner) -> LRFinder:

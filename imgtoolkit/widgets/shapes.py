@@ -77,6 +77,8 @@ class Shape:
         shape = replace(old, **settings)
         if "momentum" in settings:
             shape = replace(shape, momenta=())
+        if "final_lr" not in settings and old.lr > old.final_lr >= shape.lr:  # it is still to fall
+            shape = replace(shape, final_lr=_short(old.final_lr * shape.lr / old.lr))
         if shape.kind == "points":
             lrs = list(shape.lrs)
             if "lr" in settings and "lrs" not in settings:

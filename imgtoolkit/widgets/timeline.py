@@ -129,13 +129,14 @@ def tracks_of(
         own_epochs = epochs.iloc[max(0, fit.first_epoch - 1) : after.first_epoch if after else None]
         track = Track(name, fit_color(fit.number), own_steps, own_epochs, key="path")
         tracks += _split_at_collapse(track, fit)
-    for i, (name, fit) in enumerate(left_paths(run, names).items()):
+    left = left_paths(run, names)
+    for i, (name, fit) in enumerate(left.items()):
         if tried and fit.end not in tried:  # those are being compared, and need the room
             continue
         past = run.history_at(fit.end)
         shared = max(fit.first_step, _shared_steps(history, past) - 1)
-        is_on_path = any(other.number == fit.number for other in fits)
-        color = fit_color(fit.number + 1 + i if is_on_path else fit.number)
+        is_one_of_several = sum(x.number == fit.number for x in [*fits, *left.values()]) > 1
+        color = fit_color(fit.number + 1 + i if is_one_of_several else fit.number)
         style: Style = "line" if fit.end in tried else "faint"
         track = track_of(name, color, past, shared)
         tracks.append(replace(track, style=style, key=name, sound=not fit.concern))

@@ -89,6 +89,8 @@ def _read(
     decades: Values, losses: Values, smooth: Values, diverged: bool, spreads: Sequence[float]
 ) -> Reading:
     is_short = len(losses) < MIN_STEPS or decades[-1] - decades[0] < 1.5
+    if diverged and is_short and decades[-1] - decades[0] >= 2:
+        return Reading(None, "The loss diverged after too few steps to read. Try more steps=.")
     if diverged and is_short:
         return _too_high("The loss diverged at once", decades)
     if is_short:
