@@ -73,6 +73,20 @@ def test_a_stop_while_either_head_is_solved_resumes_too(folder, passes):
     assert_same_run(learn, whole)
 
 
+def test_a_head_that_cannot_be_solved_is_refused_before_the_first_step(folder):
+    (learn := learner(folder, **ADAPTING)).model.append(nn.LogSoftmax(1))
+    with pytest.raises(ValueError, match="not that of its head"):
+        learn.fit(2)
+    assert not learn.run.records
+
+
+def test_frozen_layers_that_lora_trains_are_no_finding(folder):
+    def named(**options):
+        return learner(folder, **options).check().frame.to_string().count("frozen_random")
+
+    assert named() and not named(optimizer="lora")
+
+
 def test_a_sweep_and_an_undo_leave_the_adapters_as_they_were(folder):
     first, second = learner(folder, optimizer="lora"), learner(folder, optimizer="lora")
     for learn in (first, second):

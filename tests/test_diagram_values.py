@@ -83,7 +83,7 @@ def test_which_member_a_block_shows(options, name, text):
 def test_boxes_folded_for_want_of_room_show_their_worst_too():
     long = nn.Sequential(*(nn.ReLU() for _ in range(500)))
     diagram = draw(long, color_by=LayerValues({"7": 0.0, "321": 1.0}, "<b>", scale="percent"))
-    assert ">100%<" in diagram.svg() and ">321<" in diagram.svg() and "<b>" not in diagram.svg()
+    assert ">100%<" in diagram.svg() and ">in 321<" in diagram.svg() and "<b>" not in diagram.svg()
 
 
 @pytest.mark.parametrize("values", [{}, {"0": 0}, {"0": 2, "1": 2}, {"0": math.inf, "1": 1e-300}])

@@ -182,6 +182,88 @@ def test_a_run_keeps_its_classes_when_the_folder_gets_others(tmp_path, added, go
     assert learn.predict(files).frame["predicted"].equals(before["predicted"])
 
 
+@pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")
+def test_a_renamed_class_is_followed_through_an_undo_and_never_trained_away(tmp_path):
+    root = garments(tmp_path / "photos", dict.fromkeys(GARMENTS, 20))
+    learner(root, run_dir=tmp_path / "run").fit_head()
+    (root / "bag").rename(root / "valise")
+    garments(root, {"coat": 10})
+
+    def reopened():
+        learn = itk.Run.open(tmp_path / "run").learner(random_features())
+        assert learn.classes == ["valise", *GARMENTS[1:]] and len(learn.data.frame) == 60
+        return learn
+
+    before = (learn := reopened()).predict().frame
+    learn.fit_head()
+    learn.undo()
+    assert learn.predict().frame.equals(before) and reopened().predict().frame.equals(before)
+    view = itk.review(learn, export=tmp_path / "model.safetensors")
+    (root / "sandal").rename(root / "shoe")
+    view.training.start()
+    view.training.wait()
+    assert "no training images of sandal" in str(view.training.error)
+    assert not (tmp_path / "model.safetensors").exists()
+    view.close()
+
+
+def test_a_second_learner_of_a_model_knows_its_classes(folder, tmp_path):
+    (first := learner(folder)).fit_head()
+    data = itk.ImageData.from_folder(folder, size=12, classes=GARMENTS[::-1], device="cpu")
+    second = itk.Learner(first.model, data, **QUIET)
+    assert second.evaluate()["accuracy"] == first.evaluate()["accuracy"] > 0.8
+    other = itk.ImageData.from_folder(
+        garments(tmp_path, dict.fromkeys(["coat", "dress", "shirt"], 9)), size=12
+    )
+    with pytest.raises(ValueError, match="trained for the classes"):
+        itk.Learner(first.model, other, **QUIET).predict()
+
+
+@pytest.mark.filterwarnings("ignore:This fit has collapsed")
+def test_the_best_weights_start_afresh_on_other_validation_images(folder, tmp_path):
+    (learn := learner(folder, run_dir=tmp_path / "run")).fit_head()
+    learn.model[-1].reset_parameters()
+    learn.fit(1, 1e-9)
+    assert torch.load(tmp_path / "run/best_metric.pt")["scores"]["epoch"] == 1
+    root = garments(tmp_path / "other", dict.fromkeys(["coat", "pullover", "shirt"], 10))
+    for old, new in zip(sorted(root.iterdir()), GARMENTS, strict=True):
+        old.rename(root / new)
+    learn.data = itk.ImageData.from_folder(root, size=12, device="cpu")
+    learn.fit(1, 1e-9)
+    assert torch.load(tmp_path / "run/best_metric.pt")["scores"]["epoch"] == 3
+
+
+def test_loaded_weights_are_not_shipped_under_another_normalisation(folder, export, tmp_path):
+    data = itk.ImageData.from_folder(folder, size=16, mean=(0, 0, 0), device="cpu")
+    learn = itk.Learner(itk.XResNet(1, [1], c_out=3, widths=(32,), stem_stride=1), data, **QUIET)
+    with pytest.warns(UserWarning, match=r"trained with mean=\[0.485"):
+        learn.load(export)
+    with pytest.raises(ValueError, match="trained with mean"):
+        learn.export(tmp_path / "model.safetensors")
+    learn.fit(1)
+    assert learn.export(tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")
+def test_a_table_to_score_is_read_as_the_training_table_was(folder, tmp_path):
+    files = sorted(folder.glob("*/*"))
+    names = [file.parent.name for file in files]
+    tags = [f"{name} worn" if name != "bag" else name for name in names]
+    table = pd.DataFrame({"file": files, "label": names[::-1], "checked": names, "tags": tags})
+    table.to_csv(file := tmp_path / "labels.csv", index=False)
+    table[:40].to_csv(tmp_path / "bags.csv", index=False)
+    for options in ({"label_column": "checked"}, {"label_column": "tags", "label_sep": " "}):
+        data = itk.ImageData.from_csv(file, size=12, device="cpu", **options)
+        (learn := itk.Learner(random_features(len(data.classes)), data, **QUIET)).fit_head()
+        with pytest.warns(UserWarning, match="cannot describe"):
+            shipped = learn.export(tmp_path / "model.safetensors")
+        classifier = itk.load_classifier(shipped, random_features(len(data.classes)))
+        for source in (file, tmp_path / "bags.csv", folder):
+            ours, theirs = learn.evaluate(source), classifier.evaluate(source).scores
+            assert ours.keys() == theirs.keys() and ours["accuracy"] == theirs["accuracy"]
+        assert learn.evaluate(file)["accuracy"] > 0.8
+
+
 def test_a_run_on_arrays_reopens_with_its_preprocessing(folder, export, tmp_path):
     files = sorted(folder.glob("*/*"))
     pixels, labels = np.stack([*map(Image.open, files)]), [file.parent.name for file in files]

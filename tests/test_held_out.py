@@ -180,7 +180,7 @@ def test_weights_are_not_loaded_or_exported_under_other_classes(trained, tmp_pat
         quietly(from_folder, grow(tmp_path / "other", range(5), "xyz")),
     )
     saved, trained.data = file.read_bytes(), other
-    with pytest.raises(ValueError, match="Fit on it first"):
+    with pytest.raises(ValueError, match="To learn other classes, fit"):
         trained.export(file)
     with pytest.raises(ValueError, match="knows other classes"):
         loaded(other, trained.run_dir / "best_loss.pt")

@@ -54,6 +54,7 @@ from imgtoolkit.data.settings import (
 )
 from .sources.any_source import Images, constructor_for, list_source
 from .sources.archives import list_archives
+from .sources.columns import Columns
 from .sources.datasets import list_datasets
 from .sources.downloads import list_sample
 from .sources.folders import list_folder
@@ -99,6 +100,7 @@ class ImageData:
     def __init__(self, listing: Listing, **keywords: Unpack[DataOptions]) -> None:
         settings, options = read_options(keywords)
         self.root, self.multi_label = listing.root, listing.multi_label
+        self.label_options = listing.label_options
         self.chosen = chosen_options(keywords)  # by the user, and not by default
         self.batch_size, self.device = settings.batch_size, resolve_device(settings.device)
         self.backend = choose_backend(settings.backend, options, self.device)
@@ -593,8 +595,20 @@ class ImageData:
         """
         # For class folders, classes= only chooses among them.
         named = None if self._part.listing.by_folders else self.settings.classes
-        listing = list_source(source, self.classes, self.options.colors, named=named)
-        listing = respelled(listing, self.classes)
+        given, opened = Columns(classes=named, **self.label_options), self.corrections.source.call
+        table = opened[1] if opened and opened[0] == "from_csv" else None
+        root = table["root"] if table and table["root"] != table["csv"].parent else None
+        listing = list_source(
+            source,
+            self.classes,
+            self.options.colors,
+            given,
+            multi_label=self.multi_label,
+            root=root,
+        )
+        listing = respelled(listing, self.classes).copy(
+            multi_label=listing.multi_label or self.multi_label
+        )
         if is_labelled := any(listing.labels):
             listing = as_corrected(listing, self.classes, self.corrections)
         settings = replace(self.settings, on_bad_file="skip")

@@ -32,6 +32,7 @@ from ..data.masks import without_masks
 from ..data.opening import respelled
 from ..data.remarks import warn
 from ..data.sources.any_source import Images, as_keys, list_source
+from ..data.sources.columns import Columns
 from imgtoolkit.deploy.card import (
     CLASSIFIER_VERSION,
     packed_digests,
@@ -100,6 +101,7 @@ def export_classifier(
         "version": CLASSIFIER_VERSION,
         "classes": data.classes,
         "multi_label": data.multi_label,
+        "label_options": data.label_options,
         "temperature": float(shipment.temperature),
         "preprocessing": describe_preprocessing(data.valid),
         "precision": shipment.precision,
@@ -286,8 +288,9 @@ class Classifier:
                 Corrections in it or above it apply. Unreadable files are skipped with a warning.
             batch_size: How many images the model takes at once.
         """
-        listing = respelled(list_source(folder, self.classes, self.options.colors), self.classes)
-        listing = as_corrected(listing, self.classes)
+        given, colors = Columns(**self.card.get("label_options", {})), self.options.colors
+        listing = list_source(folder, self.classes, colors, given, multi_label=self.multi_label)
+        listing = as_corrected(respelled(listing, self.classes), self.classes)
         labels = dict(zip(listing.paths, listing.labels, strict=True))
         if not (names := sorted({name for label_set in labels.values() for name in label_set})):
             raise ValueError(

@@ -170,7 +170,7 @@ class Export:
             self._check_function(model, is_rebuilt=True)
         else:
             load_weights(model, self.weights_for(model, self.classes), self.path)
-        note_trained(model, self.trained_on)
+        note_trained(model, self.trained_on, self.classes)
         return model
 
     def weights_for(self, model: nn.Module, classes: Sequence[str] | None) -> dict[str, Tensor]:

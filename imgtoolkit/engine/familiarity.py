@@ -155,8 +155,9 @@ def fit_familiarity(
     radii = _squared_gaps(familiar, blanks).amin(dim=0).clamp(min=_CLOSEST) / 2
     found = Familiarity(means, strongest, torch.ones(2), blanks, radii)
     found.bounds = _bounds(found.log_distance(unseen))
-    if token and labels.ndim == 1:
-        found.tokens = _class_tokens(training[:, :token], members).half()
+    if token:  # with several labels an image, each set of them is a class
+        sets = F.one_hot(labels.unique(dim=0, return_inverse=True)[1]).float()
+        found.tokens = _class_tokens(training[:, :token], sets).half()
         rare = _likeness(unseen, found.tokens).quantile(0.05)
         found.least_likeness = (rare - 2 * _LIKENESS_STEP).clamp(max=_LEAST_LIKENESS)
     return found

@@ -8,7 +8,7 @@ __all__ = ['has_unbiased_features', 'data_to_audit', 'audit', 'opened_again', 'w
 # %% ../../nbs/experiments/auditing.ipynb #3283396a
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +25,7 @@ from ..core.rng import preserve_rng
 from ..data.image_data import ImageData, open_path
 from ..data.loading.loader import ImageLoader
 from ..data.loading.options import PipelineOptions
+from ..data.remarks import some
 from ..data.settings import read_options
 from ..data.sources.corrections_file import FILE_NAME
 from ..data.sources.listing import Listing
@@ -158,12 +159,23 @@ def opened_again(data: ImageData, listing: Listing, **changes: Any) -> ImageData
     return ImageData(listing, **keywords | changes)
 
 
-def with_decisions(data: ImageData, file: Path | None) -> ImageData:
-    """`data` after the decisions in `file`, with the same classes, and no image on a new side."""
+def with_decisions(data: ImageData, file: Path | None, empty: Collection[str] = ()) -> ImageData:
+    """`data` after the decisions in `file`, with the same classes, and no image on a new side.
+
+    Only a decision may leave a class without training images, unless it is known to be `empty`.
+    """
     source, choice = data.corrections.source, file == data.root / FILE_NAME or file or False
     decided = opened_again(data, source, corrections=choice)
     if decided.classes != data.classes:
         decided = opened_again(data, source, corrections=choice, classes=data.classes)
+    decisions, rows = decided.corrections.read(), zip(source.paths, source.labels, strict=True)
+    excused = {name for path, names in rows if path in decisions for name in names}.union(empty)
+    counts = decided.counts["train"]
+    if lost := [name for name in data.classes if not counts[name] and name not in excused]:
+        raise ValueError(
+            f"There are no training images of {some(lost)}, so training would forget that class. "
+            "If it was renamed or moved, put it back. To do without it, call fine_tune again."
+        )
     return decided.with_split(data.manifest)
 
 # %% ../../nbs/experiments/auditing.ipynb #afd7e83d

@@ -113,7 +113,7 @@ class Backbone:
                 "model will not. To keep a class, add some of its images."
             )
         replace_head(model := self.export.load(), classes, self.export.classes)
-        note_trained(model, self.export.trained_on)
+        note_trained(model, self.export.trained_on, classes)
         if origin := weights_origin(model):
             note_origin(model, origin | {"export": self.export.path.name})
         model.requires_grad_(False)

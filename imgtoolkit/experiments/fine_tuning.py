@@ -97,8 +97,8 @@ def _other_run(run_dir: StrPath | None, error: ResumeError) -> ValueError:
     found = "\n- ".join(error.lines)
     return ValueError(
         f"{run_dir} holds a run that differs from this one:\n- {found}\n"
-        "Choose another run_dir: the images need not be embedded again. Or get that run "
-        "back, with the labels that it had, from itk.Run.open(run_dir).learner()."
+        "Choose another run_dir: the images need not be embedded again. Or get that run's "
+        "model back from itk.Run.open(run_dir).learner()."
     )
 
 

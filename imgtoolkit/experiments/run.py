@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import nn
@@ -38,16 +38,19 @@ from ..runs.record import RunRecord
 from ..runs.split import as_cells, images_summary, read_split
 from ..runs.tree import FitRecord
 from ..train.callbacks.base import Callback
-from ..train.held_out import in_known_order
+from ..train.held_out import present_names
 from ..train.learner import Learner
 from ..train.setup import TrainingData
 
 # %% ../../nbs/experiments/run.ipynb #5b712b72
-def _as_trained(origin: dict[str, Any], fit: FitRecord, folder: Path, device: Any) -> ImageData:
+def _as_trained(origin: dict[str, Any], fit: FitRecord, run: RunRecord, device: Any) -> ImageData:
+    folder = cast(Path, run.path)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The corrections in .* have changed")
-        now, classes = ImageData.from_origin(origin, device=device), fit.settings["classes"]
-        if not in_known_order(TrainingData(now, now.train, now.valid), classes, read_split(folder)):
+        now = ImageData.from_origin(origin, device=device)
+        loaders = TrainingData(now, now.train, now.valid)
+        classes = present_names(fit.settings["classes"], loaders, read_split(folder), run.renames)
+        if sorted(classes) != sorted(now.classes):
             warn(f"{now.root} has other classes now. The run's own are kept: {some(classes)}.")
             origin = origin | {"arguments": origin["arguments"] | {"classes": classes}}
             now = ImageData.from_origin(origin, device=device)
@@ -71,7 +74,7 @@ def _as_trained(origin: dict[str, Any], fit: FitRecord, folder: Path, device: An
     return data
 
 # %% ../../nbs/experiments/run.ipynb #64cf6667
-def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) -> ImageData:
+def _data_of(fit: FitRecord, run: RunRecord, device: str | torch.device | None) -> ImageData:
     """The fit's data. What today's rules refuse or read otherwise is listed from its record."""
     origin = fit.start.parts.data or {}
     images = fit.settings.get("data.batch_size", 0) * fit.settings["processes"]
@@ -79,8 +82,8 @@ def _data_of(fit: FitRecord, folder: Path, device: str | torch.device | None) ->
         origin = origin | {
             "arguments": origin["arguments"] | {"batch_size": images // world().size}
         }
-    if origin.get("version") != 1 or (split := read_split(folder)) is None:
-        return _as_trained(origin, fit, folder, device)
+    if origin.get("version") != 1 or (split := read_split(cast(Path, run.path))) is None:
+        return _as_trained(origin, fit, run, device)
     recorded = listing_in_record(origin, split)
     with suppress(ValueError) if recorded.paths else nullcontext():
         data = ImageData.from_origin(origin, device=device)
@@ -208,7 +211,7 @@ class Run(RunRecord):
         parts, options = fit.start.parts, dict(fit.start.parts.options)
         model = build_model(parts.model or {}) if model is None else model
         if data is None:
-            data = _data_of(fit, self.path, device)
+            data = _data_of(fit, self, device)
         elif isinstance(data, ImageData):
             data = _as_prepared(data, fit)
         if parts.frozen is not None:

@@ -60,6 +60,11 @@ class RunRecord:
         """Where it was branched off, if it was."""
         return self.tree.parent
 
+    @property
+    def renames(self) -> list[dict[str, str]]:
+        """The new names of classes by their old ones, each time that some were renamed."""
+        return [chunk["renamed"] for chunk in self.chunks if "renamed" in chunk]
+
     def _rows_along(self, point: Point | None) -> History:
         history, numbers = History(), {end.stretch for end in self.tree.path(point)}
         on_path = (chunk for chunk in self.chunks if "from" in chunk and chunk["fit"] in numbers)

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..core.distributed import on_first_rank
 from ..core.files import StrPath
+from ..core.state import state_digest
 from ..engine.intervals import Scores
 from ..optim.plans import Position, Rates
 from ..optim.schedule_code import parse_schedule
@@ -384,18 +385,34 @@ class RunStore:
         """Put on record that the running fit has collapsed, or has recovered."""
         self._stretch.collapse = collapse
 
+    def _scored_on(self) -> str:
+        """Differs between fits whose scores cannot be compared."""
+        settings, split = self.tree.fits[self._stretch.fit].settings, self.split
+        names = ("classes", *(f"validation.{x}" for x in ("samples", "targets", "labels", "files")))
+        parts = [settings.get(name) for name in names]
+        if split is not None and "images" in settings:
+            valid = split[split["last_split"] == "valid"]
+            parts.append("\0".join(valid["digest"] + valid["label"]))
+        return state_digest(parts)
+
+    def note_renamed(self, names: dict[str, str]) -> None:
+        """Keep the new names of classes, since older states have the old ones."""
+        if names and self.tree.fits and self.record.renames[-1:] != [names]:
+            self.record.chunks.append({"renamed": names})
+
     def keep_if_best(
         self, row: dict[str, float], columns: Columns, weights: Callable[[], State]
     ) -> None:
         """Write the weights for each kind of best weights whose column is at its best in `row`."""
         stretch, epoch = self._stretch, int(row["epoch"])
         stretch.bests = [best for best in stretch.bests if best.epoch < epoch]  # after a kill
-        held = self.tree.bests(self.record.head, epoch)
+        held, task = self.tree.bests(self.record.head, epoch), self._scored_on()
         for kind, (column, sign) in columns.items():
             best = held[kind][1] if kind in held else None
-            to_beat = best.value if best and best.column == column else math.nan
+            is_alike = best and best.column == column and best.scored_on in (task, "")
+            to_beat = best.value if best and is_alike else math.nan
             if not (math.isnan(row[column]) or sign * (to_beat - row[column]) >= 0):
-                stretch.bests.append(Best(kind, epoch, column, row[column]))
+                stretch.bests.append(Best(kind, epoch, column, row[column], task))
                 name = self.tree.bests(self.record.head, epoch)[kind][0]
                 self.put_best(name, row, weights)
 

@@ -103,6 +103,7 @@ class Best(NamedTuple):
     epoch: int
     column: str
     value: float
+    scored_on: str = ""  # a digest of the classes and the validation data
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def validation_of(learn: Assessed, options: PipelineOptions | None = None) -> Pr
         data.multi_label,
         valid,
         learn.temperature,
-        leaked=leaked_paths(valid, trained_on(learn.model)),
+        leaked=leaked_paths(valid, trained_on(learn.model).images),
     )
 
 # %% ../../nbs/train/assessment.ipynb #0311ab9c

@@ -24,6 +24,7 @@ from ..engine.engine import with_loss
 from ..engine.losses import check_head
 from ..engine.step import Step, by_class, first_output
 from ..models.heads import head_weights
+from ..optim.lora import adaptable_layers
 from ..runs.tree import FitRecord
 from .setup import Setup
 from .state import borrowed_callbacks
@@ -35,7 +36,8 @@ def examination_of(setup: Setup, has_history: bool) -> Examination:
     weights = list(engine.model.parameters())
     if isinstance(choice, torch.optim.Optimizer):
         weights = [weight for group in choice.param_groups for weight in group["params"]]
-    trained = [weight for weight in weights if weight.requires_grad]
+    trained: list[Tensor] = [weight for weight in weights if weight.requires_grad]
+    trained += [layer.weight for layer in adaptable_layers(engine.model) if choice == "lora"]
     half = engine.precision == "fp16"
     return Examination(engine.model, trained, half=half, has_history=has_history)
 

@@ -26,7 +26,6 @@ from torch.utils.data import Dataset
 from ..analysis.checks.findings import Diagnosis
 from ..analysis.layer_health import HEALTH_LABELS, health_values
 from ..core.arguments import check_choice, check_number, nearest_hint, spells_out
-from ..core.describe import describe
 from imgtoolkit.core.distributed import (
     gather,
     join_process_group,
@@ -657,7 +656,7 @@ class Learner:
             and known.classes not in ([], classes)
             and self._timeline.origin_of_weights() != "other"
         ):
-            known.check_classes(classes, "open it with classes=, a list of theirs")
+            known.check_classes(classes, "set learn.data to data with those classes=")
 
     def _loader(self, source: Any) -> Any:
         is_dataset = isinstance(source, Dataset) and not hasattr(source, "__iter__")
@@ -983,10 +982,8 @@ class Learner:
         fit, origin = self._timeline.store.record.fit, self._timeline.origin_of_weights()
         with self.evaluating():
             why = None if force else why_not_to_ship(self._setup, fit, origin, exists)
-            for name in ("mean", "std") if fit and origin == "fit" and not (force or like) else ():
-                was = fit.settings.get(f"data.{name}") if fit else None
-                if was not in (None, describe("", getattr(data.options, name))[""]):
-                    why = f"the weights were trained with {name}={was}. Pass like=, that ImageData"
+            if not (force or like) and (was := self._timeline.other_normalisation(data)):
+                why = f"the weights were trained with {was}. Pass like=, that ImageData"
             if why:
                 raise ValueError(f"{path} was not written, because {why}. force=True writes it.")
             if like is None and data.corrections.are_pending(fit.start.parts.data if fit else None):

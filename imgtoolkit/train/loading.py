@@ -6,14 +6,16 @@
 __all__ = ['load']
 
 # %% ../../nbs/train/loading.ipynb #bdc97fdd
+import warnings
 from pathlib import Path
 
+from ..core.describe import describe
 from ..core.distributed import on_first_rank
 from ..core.state import load_weights, state_digest
 from ..deploy.weights_file import has_weights, read_export
 from ..runs.checkpoint import State, read_checkpoint
 from ..runs.split import read_split, trained_digests
-from .held_out import classes_beside, in_known_order
+from .held_out import in_known_order, settings_beside
 from .repeat import best_weights, state_at
 from .state import load_weights_of
 from .timeline import Timeline
@@ -42,12 +44,12 @@ def load(timeline: Timeline, file: Path) -> None:
                 store.note_temperature(state_digest(model.state_dict()), *calibration)
             export.warn_if_unrecorded(setup.data.image_data)
             classes, images, split = setup.data.classes, export.trained_on, None
+            settings = describe("data", export.options)
         else:
             state = _checkpoint(timeline, file)
             split = on_first_rank(lambda: read_split(file.parent))
-            classes = state.get("classes")
-            if "classes" not in state:  # before version 3
-                classes = on_first_rank(lambda: classes_beside(file))
+            settings = on_first_rank(lambda: settings_beside(file))
+            classes = state.get("classes", settings.get("classes"))  # it has none before version 3
             is_matched = in_known_order(setup.data, classes, split) is not None
             if not is_matched and len(classes or ()) == len(setup.data.classes or ()):
                 raise ValueError(
@@ -57,5 +59,11 @@ def load(timeline: Timeline, file: Path) -> None:
                 )
             load_weights_of(setup, state, file)
             images = trained_digests(split)
-        timeline.note_loaded()
+        timeline.note_loaded(settings)
+        if (data := setup.data.image_data) and (was := timeline.other_normalisation(data)):
+            warnings.warn(
+                f"{file} was trained with {was}, and this data has another. Until you fit, it "
+                "will score too low, and is not exported. Open the data with that.",
+                stacklevel=3,
+            )
         timeline.known.take_weights(classes, images, split, store)

@@ -20,6 +20,7 @@ from ..optim.torch_schedulers import group_rates
 from ..runs.tree import FitRecord, FitStart, Point
 from .callbacks.base import STEP_HOOKS, has_hook
 from .fit import Call, DivergenceError
+from .head_fit import check_head_is_last
 from .moves import present_fit
 from .probe import probe_changes, take_probe
 from .repeat import repeat, state_at
@@ -78,6 +79,8 @@ def start_fit(
                 if resume and (found := _find(timeline, settings, rates, resume == "strict")):
                     _take_up(timeline, found, driver, call, rates)
                 else:
+                    if setup.options.solve_head:  # now, and not after the last epoch
+                        check_head_is_last(setup)
                     start = _new_start(timeline, settings, driver, resumable=bool(resume))
                     timeline.begin(driver, call, rates, start, at)
 

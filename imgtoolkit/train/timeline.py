@@ -6,17 +6,20 @@
 __all__ = ['values_of', 'Given', 'Timeline']
 
 # %% ../../nbs/train/timeline.ipynb #aa4f0c42
+from ast import literal_eval
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..core.describe import differences
+from ..core.describe import Description, differences
 from ..core.distributed import on_first_rank
 from ..core.files import StrPath
 from ..core.params import union
 from ..core.state import cpu_copy, state_digest
+from ..data.image_data import ImageData
 from ..engine.leaks import trained_on
 from ..models.heads import find_heads
 from ..optim.plans import HEAD_PLAN, Plan, Position, RateDriver, Rates
@@ -99,6 +102,7 @@ class Timeline:
         self._expected: list[tuple[int, str]] = []  # replans that a script has yet to repeat
         self._edits: dict[Point | None, State] = {}  # weights that a move left, by where
         self._loaded: str | None = None  # the digest of the weights that were loaded last
+        self._loaded_with: Description = {}
 
     @contextmanager
     def job(self, name: str, *, from_callback: bool = False) -> Iterator[None]:
@@ -138,9 +142,19 @@ class Timeline:
         state = self.store.state_at(point) if point else None
         return state is not None and state_digest(state["model"]) == self.weights_digest()
 
-    def note_loaded(self) -> None:
-        """Note that the model's weights have just come from a file."""
-        self.missing, self._loaded = None, self.weights_digest()
+    def note_loaded(self, settings: Description) -> None:
+        """Note that the model's weights have just come from the file of a fit with `settings`."""
+        self.missing, self._loaded, self._loaded_with = None, self.weights_digest(), settings
+
+    def other_normalisation(self, data: ImageData) -> str | None:
+        """The `mean` or the `std` that the weights were trained with, if that is not the data's."""
+        fit, origin = self.store.record.fit, self.origin_of_weights()
+        settings = {"fit": fit.settings if fit else {}, "loaded": self._loaded_with}.get(origin, {})
+        for name in ("mean", "std"):
+            was = settings.get(f"data.{name}")
+            if was and not np.allclose(literal_eval(was), getattr(data.options, name)):
+                return f"{name}={was}"
+        return None
 
     def has_edited_weights(self) -> bool:
         """Whether they are neither the head's nor a file's, so that a move would lose them."""
@@ -164,7 +178,7 @@ class Timeline:
             return "other"
         if store.history.step_rows and (self.loop or self.has_weights_of(store.base)):
             return "fit"
-        came_trained = not store.record.head and trained_on(model)
+        came_trained = not store.record.head and trained_on(model).images
         return "loaded" if self._loaded == self.weights_digest() or came_trained else "other"
 
     def is_as_fitted(self) -> bool:

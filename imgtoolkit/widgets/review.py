@@ -129,7 +129,8 @@ def _validation(data: ImageData) -> set[tuple[str, str]]:
 def _train(learn: Learner, review: _Review, export: Path | None) -> None:
     old, before, count = learn.data, leading_score(learn.run.fit), len(learn.run.tree.fits)
     earlier = [fit.number + 1 for fit in learn.run.fits]
-    learn.data = with_decisions(old, review.corrections.file)
+    empty = old.counts.query("train == 0").index if learn.is_as_fitted else ()
+    learn.data = with_decisions(old, review.corrections.file, empty)
     rescored = learn.evaluate() if before and learn.validates else {}
     if learn.run.fits and not (learn.task and learn.task.stopping):
         train_again(learn)

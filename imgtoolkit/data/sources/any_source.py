@@ -9,6 +9,7 @@ __all__ = ['OneImage', 'Images', 'constructor_for', 'as_keys', 'list_source']
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -54,11 +55,11 @@ def constructor_for(source: StrPath) -> str:
     return "from_csv" if path.is_file() else "from_folder"
 
 
-def _list_packed(source: StrPath, classes: Sequence[str] | None = None) -> Listing | None:
+def _list_packed(source: StrPath, given: Columns) -> Listing | None:
     """The images of shards or Parquet files, as one set, whether they have labels or not."""
     if has_image_suffix(str(source)) or (kind := constructor_for(source)) == "from_folder":
         return None
-    patterns, given = {"test": source}, Columns(classes=classes)
+    patterns = {"test": source}
     if kind == "from_parquet":
         return list_parquet(patterns, given, cache_dir(), PipelineOptions.cache_gb)
     return list_archives(patterns, given, cache_dir()) if kind == "from_shards" else None
@@ -77,7 +78,7 @@ def _each(images: Any) -> Iterator[Any]:
         yield images
     elif isinstance(images, str | os.PathLike):
         place = Path(images).expanduser()
-        if packed := _list_packed(place):
+        if packed := _list_packed(place, Columns()):
             for key, reason in packed.skipped:
                 warn(f"Skipped {key}: {reason}.")
             yield from packed.paths
@@ -118,9 +119,15 @@ def as_keys(images: Images, colors: Colors, on_bad_file: str = "raise") -> list[
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".xls", ".ods")
 
 
-def _list_held_out(table: Path, classes: Sequence[str] | None) -> Listing:
+def _list_held_out(table: Path, given: Columns, root: StrPath | None) -> Listing:
     """The rows of a table; of one with a split, those for testing, or else for validation."""
-    listing = list_table_file(table, None, Columns(classes=classes), sep=None, encoding=None)
+    try:
+        listing = list_table_file(table, root, given, sep=None, encoding=None)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} A table to score takes no options, and is read as the training data was. "
+            "So edit the file, or open it with ImageData.from_csv and give a Learner its loader."
+        ) from None
     for side in [side for side in ("test", "valid") if side in listing.splits][:1]:
         listing = listing.where(other == side for other in listing.splits)
         listing.remarks.doubts.append(f"{table} has a split, so only its {side} rows are taken.")
@@ -128,12 +135,25 @@ def _list_held_out(table: Path, classes: Sequence[str] | None) -> Listing:
 
 
 def list_source(
-    source: Images, classes: Sequence[str], colors: Colors, *, named: Sequence[str] | None = None
+    source: Images,
+    classes: Sequence[str],
+    colors: Colors,
+    given: Columns,
+    *,
+    multi_label: bool = False,
+    root: StrPath | None = None,
 ) -> Listing:
-    """The images of `source`, with any labels. `named` is what the user said that numbers mean."""
+    """The images of `source`, with any labels, for a model of these `classes`.
+
+    `given` and `root` are the choices with which its training data was read.
+    """
+    if multi_label and not given.label_sep:
+        given = replace(given, label_sep="|")
     if isinstance(source, str | os.PathLike) and not isinstance(source, Key):
         is_table = (path := absolute(source)).suffix.lower() in _TABLES and path.is_file()
-        listing = _list_packed(source, named) or (_list_held_out(path, named) if is_table else None)
+        listing = _list_packed(source, given) or (
+            _list_held_out(path, given, root) if is_table else None
+        )
         if listing:
             listing.splits = [None] * len(listing.paths)
             unlabelled = listing.unlabelled() if any(listing.labels) else []

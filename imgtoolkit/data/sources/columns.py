@@ -68,6 +68,14 @@ class Columns:
         names += self.hot_columns or [self.label_column]  # type: ignore[list-item]
         return [column_key(name) for name in names if name is not None and name is not False]
 
+    @property
+    def label_options(self) -> dict[str, Any]:
+        """The choices about labels, which hold for another table of the same kind too."""
+        given = self.arguments()
+        return {
+            k: given[k] for k in ("label_column", "label_sep", "minus_one") if given[k] is not None
+        }
+
     def arguments(self, path_option: str = "path_column") -> dict[str, Any]:
         """The choices, as the keywords of a constructor that has its own name for the first."""
         chosen = vars(self) | {"label_column": self.hot_columns or self.label_column}

@@ -42,6 +42,7 @@ class Listing:
     call: tuple[str, dict[str, Any]] | None = None  # the constructor that lists these files again
     by_folders: bool = False  # whether folders gave the labels, so that some may be no classes
     in_shards: bool = False
+    label_options: dict[str, Any] = field(default_factory=dict)  # how the user had them read
 
     def add(self, paths: Sequence[str], labels: Labels, split: str | None) -> None:
         """Append files that share their labels and their split."""

@@ -240,7 +240,8 @@ def list_arrays(
         labels = [None] * len(images) if part[1] is None else part[1]
         records.add(len(images), side, {"label": _per_image(labels, len(images), "labels")}, {})
     given = Columns(label_column="label", label_sep=False, classes=classes)
-    return list_records(InMemory(stored).listing(), records, with_groups(records, groups, given))
+    listing = list_records(InMemory(stored).listing(), records, with_groups(records, groups, given))
+    return listing.copy(label_options={})  # those were not the user's
 
 # %% ../../../nbs/data/sources/memory.ipynb #4448d650
 def image_column_of(frame: pd.DataFrame, given: str | None) -> Any:

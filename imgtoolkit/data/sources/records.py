@@ -111,7 +111,10 @@ def _refuse_captions(cells: list[str], column: str, source: str) -> None:
 def list_records(images: Listing, records: Records, given: Columns) -> Listing:
     """A source's `images`, labelled. Those with no label are skipped, unless they are tests."""
     columns, classes, names = dict(records.columns), given.classes, None
-    source = f"The data of {images.paths[0]}"
+    source, listing = (
+        f"The data of {images.paths[0]}",
+        images.copy(label_options=given.label_options),
+    )
     if (column := _label_column(records, given)) is not None:
         names = records.class_names.get(column)
         given = replace(given, label_column=column)
@@ -123,7 +126,6 @@ def list_records(images: Listing, records: Records, given: Columns) -> Listing:
             _refuse_captions(columns[column], column, source)
     sides = records.sides if {*records.sides} != {"train"} else []
     table = Table(source, "row", [*columns], [*columns.values()], range(len(images.paths)), sides)
-    listing = images.copy()
     listing.labels, listing.splits, listing.groups = read_columns(table, listing, given)
     listing.classes = names or listing.classes
     unlabelled = dict.fromkeys(listing.unlabelled(), "it has no label")

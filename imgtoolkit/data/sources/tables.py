@@ -89,6 +89,7 @@ def _find_files(table: Table, finder: FileFinder, given: Columns, listing: Listi
 
 def _add_rows(listing: Listing, table: Table, given: Columns) -> None:
     row_labels, sides, groups = read_columns(table, listing, given)
+    listing.label_options = given.label_options
     rows = zip(table.columns[0], row_labels, sides, strict=True)
     seen: dict[bool, dict[str, int]] = {False: {}, True: {}}  # test rows are kept apart
     unlabelled, repeats = [], 0
