@@ -7,7 +7,7 @@ __all__ = ['MAX_CALLS', 'MAX_OPERATIONS', 'FlopCounter', 'now', 'milliseconds', 
 
 # %% ../../nbs/diagram/record.ipynb #1fd8306f
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
 from itertools import pairwise
@@ -37,12 +37,27 @@ from imgtoolkit.graph.shapes import (
 )
 
 # %% ../../nbs/diagram/record.ipynb #68e74f8e
+def _key(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_key, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _is_meta(value: Any) -> bool:
+    return type(value) is Tensor and value.is_meta and value.layout == torch.strided
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
 class FlopCounter(TorchDispatchMode):
     """Adds up in `total` the FLOPs of what runs inside it."""
 
     def __init__(self) -> None:
         super().__init__()
         self.total = 0
+        self._answers: dict[Hashable, Tensor | tuple[Tensor, ...] | None] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -50,11 +65,29 @@ class FlopCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        out = func(*args, **kwargs)
+        is_known = args and _is_meta(args[0]) and not func.is_view
+        out = self._recall(func, args, kwargs) if is_known else func(*args, **kwargs)
         if formula := flop_registry.get(func._overloadpacket):  # noqa: SLF001
             self.total += formula(*args, **kwargs, out_val=out)
         elif "flash_attention_for_cpu" in func.__name__:
             self.total += sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+        return out
+
+    def _recall(self, func: Any, args: Any, kwargs: Any) -> Any:
+        first = _key(args[0])
+        key = func, first, _key(args[1:]), _key(list(kwargs.items()))
+        if key in self._answers:
+            if (answer := self._answers[key]) is None:
+                return args[0]
+            return tuple(map(_like, answer)) if isinstance(answer, tuple) else _like(answer)
+        out = func(*args, **kwargs)
+        if out is args[0] and _key(out) == first:
+            self._answers[key] = None
+        elif not func._schema.is_mutable:  # noqa: SLF001
+            if _is_meta(out):
+                self._answers[key] = _like(out)
+            elif type(out) is tuple and all(map(_is_meta, out)):
+                self._answers[key] = tuple(map(_like, out))
         return out
 
 # %% ../../nbs/diagram/record.ipynb #809be396
