@@ -199,6 +199,7 @@ def test_a_renamed_class_is_followed_through_an_undo_and_never_trained_away(tmp_
     learn.undo()
     assert learn.predict().frame.equals(before) and reopened().predict().frame.equals(before)
     view = itk.review(learn, export=tmp_path / "model.safetensors")
+    itk.audit(learn, progress=False).drop(next(root.glob("sandal/*")))  # which excuses no others
     (root / "sandal").rename(root / "shoe")
     view.training.start()
     view.training.wait()
@@ -233,6 +234,19 @@ def test_the_best_weights_start_afresh_on_other_validation_images(folder, tmp_pa
     assert torch.load(tmp_path / "run/best_metric.pt")["scores"]["epoch"] == 3
 
 
+@pytest.mark.filterwarnings("ignore:This fit has collapsed")
+def test_best_weights_have_the_normalisation_of_their_own_fit(folder, tmp_path):
+    (learn := learner(folder, run_dir=tmp_path)).fit_head()
+    first, accuracy = learn.data, learn.evaluate()["accuracy"]
+    learn.data = itk.ImageData.from_folder(folder, size=12, mean=(1, 1, 1), device="cpu")
+    learn.model[-1].reset_parameters()
+    learn.fit(1, 1e-9)
+    with pytest.warns(UserWarning, match=r"trained with mean=\[0.485"):
+        learn.load("best_metric")
+    learn.data = first
+    assert learn.evaluate()["accuracy"] == accuracy
+
+
 def test_loaded_weights_are_not_shipped_under_another_normalisation(folder, export, tmp_path):
     data = itk.ImageData.from_folder(folder, size=16, mean=(0, 0, 0), device="cpu")
     learn = itk.Learner(itk.XResNet(1, [1], c_out=3, widths=(32,), stem_stride=1), data, **QUIET)
@@ -240,8 +254,18 @@ def test_loaded_weights_are_not_shipped_under_another_normalisation(folder, expo
         learn.load(export)
     with pytest.raises(ValueError, match="trained with mean"):
         learn.export(tmp_path / "model.safetensors")
+    for call in (learn.evaluate, learn.predict, learn.calibrate):
+        with pytest.raises(ValueError, match="trained with mean"):
+            call()
+    theirs = itk.ImageData.from_folder(folder, size=16, device="cpu").loader_for(folder)
+    assert (
+        learn.evaluate(theirs)["accuracy"] == itk.load_classifier(export).evaluate(folder).accuracy
+    )
     learn.fit(1)
     assert learn.export(tmp_path / "model.safetensors").exists()
+    learn.data = itk.ImageData.from_folder(folder, size=16, device="cpu")
+    with pytest.raises(ValueError, match=r"trained with mean=\[0, 0, 0"):
+        learn.evaluate()
 
 
 @pytest.mark.filterwarnings("ignore::imgtoolkit.DataWarning")

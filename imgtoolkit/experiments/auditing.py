@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -168,8 +169,10 @@ def with_decisions(data: ImageData, file: Path | None, empty: Collection[str] = 
     decided = opened_again(data, source, corrections=choice)
     if decided.classes != data.classes:
         decided = opened_again(data, source, corrections=choice, classes=data.classes)
-    decisions, rows = decided.corrections.read(), zip(source.paths, source.labels, strict=True)
-    excused = {name for path, names in rows if path in decisions for name in names}.union(empty)
+    accounted_for = {*decided.frame["path"], *decided.corrections.read()}
+    rows = zip(source.paths, source.labels, source.splits, strict=True)
+    vanished = (names for path, names, side in rows if side != "test" and path not in accounted_for)
+    excused = {*chain(*source.labels)}.difference(*vanished).union(empty)
     counts = decided.counts["train"]
     if lost := [name for name in data.classes if not counts[name] and name not in excused]:
         raise ValueError(

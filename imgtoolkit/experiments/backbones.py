@@ -15,7 +15,7 @@ from torch import nn
 
 from ..core.files import StrPath
 from ..data.image_data import ImageData
-from ..data.loading.options import imagenet_stats
+from ..data.loading.options import CROP_OPTIONS, imagenet_stats
 from ..data.loading.samplers import Size, as_height_width
 from ..data.remarks import some, warn
 from ..deploy.weights_file import read_export
@@ -33,7 +33,6 @@ from ..models.processors import PreprocessingError
 # %% ../../nbs/experiments/backbones.ipynb #7e8cff1c
 DEFAULT_MODEL = "facebook/dinov2-small"
 _DEFAULT_SIDE, _TRAINING_SIDE, _BATCH_SIZE, _AREA = 196, 168, 16, (0.75, 1.0)
-_CROPS = {"resize_mode", "resize_shorter", "crop_pct"}
 _SIZES = {"size", "progressive", "multi_scale"}
 
 
@@ -57,7 +56,7 @@ class Backbone:
         is_whole = options.get("resize_mode") == "squash"
         if "resize_shorter" in chosen or ("crop_pct" in chosen and is_whole):  # a crop is asked for
             options.pop("resize_mode", None)
-        if _CROPS.isdisjoint(chosen):
+        if CROP_OPTIONS.isdisjoint(chosen):
             options |= {"resize_mode": "squash", "crop_pct": None}
         return options | ({"size": _DEFAULT_SIDE} if self.name == DEFAULT_MODEL else {})
 
@@ -89,7 +88,7 @@ class Backbone:
                     "If the weights expect another, open the data with its mean and std."
                 )
             wanted = self.options({*chosen, "mean", "std"})
-        kept = chosen | _CROPS if _CROPS & chosen else chosen
+        kept = chosen | CROP_OPTIONS if CROP_OPTIONS & chosen else chosen
         changes = {name: value for name, value in wanted.items() if name not in kept}
         data = data._with_options(**{"batch_size": data.batch_size} | changes)  # noqa: SLF001
         size, (mean, std) = wanted["size"], data.stats

@@ -24,6 +24,7 @@ from ..core.files import StrPath
 from ..core.params import freeze_prefixes
 from ..data.corrections import Decision, corrected
 from ..data.image_data import ImageData
+from ..data.loading.options import CROP_OPTIONS
 from ..data.origin import read_origin
 from ..data.remarks import some, warn
 from ..data.settings import DataOptions
@@ -44,12 +45,12 @@ from ..train.setup import TrainingData
 
 # %% ../../nbs/experiments/run.ipynb #5b712b72
 def _as_trained(origin: dict[str, Any], fit: FitRecord, run: RunRecord, device: Any) -> ImageData:
-    folder = cast(Path, run.path)
+    split = read_split(folder := cast(Path, run.path))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The corrections in .* have changed")
         now = ImageData.from_origin(origin, device=device)
         loaders = TrainingData(now, now.train, now.valid)
-        classes = present_names(fit.settings["classes"], loaders, read_split(folder), run.renames)
+        classes = present_names(fit.settings["classes"], loaders, split, run.renames)
         if sorted(classes) != sorted(now.classes):
             warn(f"{now.root} has other classes now. The run's own are kept: {some(classes)}.")
             origin = origin | {"arguments": origin["arguments"] | {"classes": classes}}
@@ -57,7 +58,7 @@ def _as_trained(origin: dict[str, Any], fit: FitRecord, run: RunRecord, device: 
     if not now.corrections.are_pending(origin):
         return now
     source, applied = now.corrections.source, origin.get("corrected")
-    if (split := read_split(folder) if applied else None) is not None:
+    if (split := split if applied else None) is not None:
         had = listing_in_record({"arguments": {"root": now.root}}, split)
         rows = zip(source.paths, source.splits, strict=True)
         decisions = {path: Decision("drop", ()) for path, side in rows if side != "test"}
@@ -103,21 +104,12 @@ def _data_of(fit: FitRecord, run: RunRecord, device: str | torch.device | None) 
     return data
 
 
-_CROP = ("resize_mode", "resize_shorter", "crop_pct")
-
-
 def _as_prepared(data: ImageData, fit: FitRecord) -> ImageData:
     """`data`, with the fit's preprocessing in the options that were left at their defaults."""
-    names = [
-        "size",
-        "interpolation",
-        "mean",
-        "std",
-        *(_CROP if data.chosen.isdisjoint(_CROP) else ()),
-    ]
+    crop = sorted(CROP_OPTIONS) if CROP_OPTIONS.isdisjoint(data.chosen) else []
     changes = {
         name: literal_eval(was)
-        for name in names
+        for name in ("size", "interpolation", "mean", "std", *crop)
         if name not in data.chosen and (was := fit.settings.get(f"data.{name}"))
         if was != describe("", getattr(data.options, name))[""]
     }

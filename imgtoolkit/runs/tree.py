@@ -224,6 +224,12 @@ class Tree:
             point = start
         return f"fit-{point.stretch}-at-{point.epoch}-{point.batch}"
 
+    def fit_named(self, name: str) -> FitStart | None:
+        """The fit that trained the state or the best weights with this name."""
+        found = re.match(r"fit-(\d+)-(at|best)", name)
+        is_known = found and int(found[1]) < len(self.stretches)
+        return self.fit_of(Point(int(found[1]))) if found and is_known else None
+
     def points_named(self, names: Collection[str]) -> dict[str, Point]:
         """The points of those `names` that are states on stretches, in the order of training."""
         found = filter(None, (re.fullmatch(r"fit-(\d+)-at-(\d+)-(\d+)", name) for name in names))

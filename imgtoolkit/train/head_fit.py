@@ -61,10 +61,8 @@ def _prior(model: nn.Module, features: Tensor, targets: Tensor) -> tuple[Tensor,
         weight, bias = by_class(weight[0], 2).T, by_class(bias, 2)[0]
     logits, is_new = F.linear(features, weight, bias), ~weight.any(dim=1)
     if targets.ndim == 1:  # it cannot help taking a new class's images for an old one's
-        logits, targets = (
-            logits[rows := ~is_new[targets]].masked_fill(is_new, -math.inf),
-            targets[rows],
-        )
+        rows = ~is_new[targets]
+        logits, targets = logits[rows].masked_fill(is_new, -math.inf), targets[rows]
     if not len(targets):
         return None
     hits, said, present = class_counts(logits, targets)

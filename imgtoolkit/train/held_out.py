@@ -118,11 +118,11 @@ def in_known_order(
     return TrainingData(images, images.train, images.valid)
 
 # %% ../../nbs/train/held_out.ipynb #f2ddacdf
-def settings_beside(file: Path) -> Description:
-    """Those of the last fit of the run that holds a checkpoint."""
+def settings_beside(file: Path, state: State) -> Description:
+    """Those of the fit that made a checkpoint, or else of the last of the run that holds it."""
     with suppress(ValueError, OSError):
         if (record := read_record(file.parent)) and record.fit:
-            return record.fit.settings
+            return (record.tree.fit_named(state.get("name", "")) or record.fit.start).fixed_settings
     return {}
 
 

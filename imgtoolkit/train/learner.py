@@ -648,8 +648,8 @@ class Learner:
         """
         moves.reopen(self._timeline)
 
-    def _check_classes(self) -> None:
-        """Raise if the outputs would be given the wrong names. A new head has none yet."""
+    def _scored_loader(self, source: Any) -> Any:
+        """That of `source`. Raises if the answers would be wrong, or get the wrong names."""
         known, classes = self._timeline.known, self.classes
         if (
             classes
@@ -657,6 +657,15 @@ class Learner:
             and self._timeline.origin_of_weights() != "other"
         ):
             known.check_classes(classes, "set learn.data to data with those classes=")
+        loader = self._loader(source)
+        if isinstance(loader, ImageLoader) and (
+            was := self._timeline.other_normalisation(loader.options)
+        ):
+            raise ValueError(
+                f"The weights were trained with {was}, and these images are prepared with another. "
+                "Open the data with that, or fit on this data first."
+            )
+        return loader
 
     def _loader(self, source: Any) -> Any:
         is_dataset = isinstance(source, Dataset) and not hasattr(source, "__iter__")
@@ -701,10 +710,10 @@ class Learner:
             >>> accuracy = learn.evaluate()["accuracy"]
         """
         with self.evaluating(), self._setup.own_rng():
-            self._check_classes()
             self._setup.warn_of_guess()
             is_several = isinstance(loaders, list | tuple) and not _is_labelled_array(loaders)
-            chosen = [*map(self._loader, loaders)] if is_several else self._loader(loaders)
+            open_one = self._scored_loader
+            chosen = [*map(open_one, loaders)] if is_several else open_one(loaders)
             return self._setup.evaluate(chosen, self._familiarity())
 
     def predict(
@@ -741,8 +750,7 @@ class Learner:
     def _predict(
         self, source: Any, tta: bool = False, gauge: Familiarity | None = None
     ) -> Predictions:
-        self._check_classes()
-        loader = self._loader(source)
+        loader = self._scored_loader(source)
         loader = replace(loader, training=False) if isinstance(loader, ImageLoader) else loader
         with self._setup.own_rng():
             return replace(self._setup.predictor, gauge=gauge).predict(loader, tta=tta)
@@ -982,7 +990,7 @@ class Learner:
         fit, origin = self._timeline.store.record.fit, self._timeline.origin_of_weights()
         with self.evaluating():
             why = None if force else why_not_to_ship(self._setup, fit, origin, exists)
-            if not (force or like) and (was := self._timeline.other_normalisation(data)):
+            if not (force or like) and (was := self._timeline.other_normalisation(data.options)):
                 why = f"the weights were trained with {was}. Pass like=, that ImageData"
             if why:
                 raise ValueError(f"{path} was not written, because {why}. force=True writes it.")

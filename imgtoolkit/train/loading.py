@@ -48,7 +48,7 @@ def load(timeline: Timeline, file: Path) -> None:
         else:
             state = _checkpoint(timeline, file)
             split = on_first_rank(lambda: read_split(file.parent))
-            settings = on_first_rank(lambda: settings_beside(file))
+            settings = on_first_rank(lambda: settings_beside(file, state))
             classes = state.get("classes", settings.get("classes"))  # it has none before version 3
             is_matched = in_known_order(setup.data, classes, split) is not None
             if not is_matched and len(classes or ()) == len(setup.data.classes or ()):
@@ -60,10 +60,10 @@ def load(timeline: Timeline, file: Path) -> None:
             load_weights_of(setup, state, file)
             images = trained_digests(split)
         timeline.note_loaded(settings)
-        if (data := setup.data.image_data) and (was := timeline.other_normalisation(data)):
+        if (data := setup.data.image_data) and (was := timeline.other_normalisation(data.options)):
             warnings.warn(
                 f"{file} was trained with {was}, and this data has another. Until you fit, it "
-                "will score too low, and is not exported. Open the data with that.",
+                "is neither scored nor exported. To use it as it is, open the data with that.",
                 stacklevel=3,
             )
         timeline.known.take_weights(classes, images, split, store)

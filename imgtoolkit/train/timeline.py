@@ -19,7 +19,7 @@ from ..core.distributed import on_first_rank
 from ..core.files import StrPath
 from ..core.params import union
 from ..core.state import cpu_copy, state_digest
-from ..data.image_data import ImageData
+from ..data.loading.options import PipelineOptions
 from ..engine.leaks import trained_on
 from ..models.heads import find_heads
 from ..optim.plans import HEAD_PLAN, Plan, Position, RateDriver, Rates
@@ -146,15 +146,18 @@ class Timeline:
         """Note that the model's weights have just come from the file of a fit with `settings`."""
         self.missing, self._loaded, self._loaded_with = None, self.weights_digest(), settings
 
-    def other_normalisation(self, data: ImageData) -> str | None:
-        """The `mean` or the `std` that the weights were trained with, if that is not the data's."""
-        fit, origin = self.store.record.fit, self.origin_of_weights()
-        settings = {"fit": fit.settings if fit else {}, "loaded": self._loaded_with}.get(origin, {})
-        for name in ("mean", "std"):
-            was = settings.get(f"data.{name}")
-            if was and not np.allclose(literal_eval(was), getattr(data.options, name)):
-                return f"{name}={was}"
-        return None
+    def other_normalisation(self, options: PipelineOptions) -> str | None:
+        """The `mean` or the `std` that the weights were trained with, if `options` have another."""
+        fit = self.store.record.fit
+        sources = {"fit": fit.settings if fit else {}, "loaded": self._loaded_with}
+        differing = {
+            origin: f"{name}={was}"
+            for origin, settings in sources.items()
+            for name in ("std", "mean")
+            if (was := settings.get(f"data.{name}"))
+            and not np.allclose(literal_eval(was), getattr(options, name))
+        }
+        return differing.get(self.origin_of_weights()) if differing else None  # which is slow
 
     def has_edited_weights(self) -> bool:
         """Whether they are neither the head's nor a file's, so that a move would lose them."""

@@ -111,10 +111,8 @@ def _refuse_captions(cells: list[str], column: str, source: str) -> None:
 def list_records(images: Listing, records: Records, given: Columns) -> Listing:
     """A source's `images`, labelled. Those with no label are skipped, unless they are tests."""
     columns, classes, names = dict(records.columns), given.classes, None
-    source, listing = (
-        f"The data of {images.paths[0]}",
-        images.copy(label_options=given.label_options),
-    )
+    source = f"The data of {images.paths[0]}"
+    listing = images.copy(label_options=given.label_options)
     if (column := _label_column(records, given)) is not None:
         names = records.class_names.get(column)
         given = replace(given, label_column=column)
